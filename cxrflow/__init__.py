@@ -1,0 +1,1 @@
+"""A distributed feature store and batch system for chest X-rays."""
