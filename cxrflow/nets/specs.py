@@ -1,0 +1,184 @@
+"""Settings and records of networks, importable without torch."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from safetensors import SafetensorError, safe_open
+
+from cxrflow.errors import CxrflowError
+
+# safetensors writes metadata keys in no fixed order, so a second key would vary the bytes.
+METADATA_KEY = "cxrflow"
+
+_SHORT_NAMES = ("densenet121", "densenet201", "inception_v3", "resnet50", "vgg16", "vgg19")
+
+
+def canonical_name(backbone: str) -> str:
+    """The timm name of a backbone: those of the published methods mean torchvision's weights."""
+    return f"{backbone}.tv_in1k" if backbone in _SHORT_NAMES else backbone
+
+
+def _require(spec: object, field: str, holds: bool, expected: str) -> None:
+    if not holds:
+        raise ValueError(f"{field} must be {expected}, not {getattr(spec, field)!r}")
+
+
+@dataclass(frozen=True)
+class Tap:
+    """Where features are read from a network.
+
+    `pooled` is the input of the output layer. `statistics` is the mean and then the standard
+    deviation over space of each of the last `stages` stages. `map` is the feature map whose side
+    is the backbone's input divided by `stride`.
+    """
+
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
+
+    kind: Literal["pooled", "statistics", "map"] = "pooled"
+    stages: int = 3
+    stride: int = 16
+
+    def __post_init__(self) -> None:
+        kinds = ("pooled", "statistics", "map")
+        _require(self, "kind", self.kind in kinds, "pooled, statistics or map")
+        _require(self, "stages", self.stages >= 1, "at least 1")
+        _require(self, "stride", self.stride >= 1, "at least 1")
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """Random changes to a training image, made in the order crop, zoom, rotate, flip.
+
+    `crop` is the share of the side that a centre crop keeps. Every image is magnified by a factor
+    within 1 +- `zoom`. `rotation` is the largest angle in degrees. Flips are left to right. With
+    `keep_originals` an epoch shows each image twice, as it is and changed; otherwise once, changed.
+    """
+
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
+
+    keep_originals: bool = False
+    crop: float = 0.83
+    crop_probability: float = 0.0
+    zoom: float = 0.1
+    rotation: float = 10.0
+    rotation_probability: float = 1.0
+    flip_probability: float = 0.5
+
+    def __post_init__(self) -> None:
+        _require(self, "crop", 0 < self.crop <= 1, "above 0 and at most 1")
+        _require(self, "zoom", 0 <= self.zoom < 1, "at least 0 and below 1")
+        _require(self, "rotation", 0 <= self.rotation <= 180, "from 0 to 180")
+        for field in ("crop_probability", "rotation_probability", "flip_probability"):
+            _require(self, field, 0 <= getattr(self, field) <= 1, "from 0 to 1")
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A run of epochs with a fresh optimiser that starts at `rate`.
+
+    `head` trains the stem and the output layer; `all` trains the backbone too.
+    """
+
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
+
+    epochs: int = 10
+    rate: float = 1e-3
+    trains: Literal["head", "all"] = "all"
+    augment: bool = True
+
+    def __post_init__(self) -> None:
+        _require(self, "epochs", self.epochs >= 1, "at least 1")
+        _require(self, "rate", 0 < self.rate < math.inf, "a positive number")
+        _require(self, "trains", self.trains in ("head", "all"), "head or all")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a network is fine-tuned.
+
+    `momentum` is SGD's. After a phase's epoch e, the rate is divided by 1 + `decay` * e.
+    `class_weights` gives each class the same total weight in the loss. `freeze_batch_norm` keeps
+    the backbone's statistics in `all` phases, as `head` phases always do. `keep_best` keeps the
+    epoch with the lowest validation loss, and a phase ends once `patience` of its epochs in a row
+    have not lowered that loss; without validation images, every epoch runs and the last is kept.
+    """
+
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
+
+    phases: tuple[Phase, ...] = (Phase(),)
+    optimizer: Literal["adam", "sgd"] = "sgd"
+    batch_size: int = 32
+    momentum: float = 0.9
+    weight_decay: float = 0.0
+    decay: float = 0.0
+    class_weights: bool = False
+    freeze_batch_norm: bool = False
+    augmentation: Augmentation = Augmentation()
+    keep_best: bool = False
+    patience: int | None = None
+
+    def __post_init__(self) -> None:
+        _require(self, "phases", len(self.phases) >= 1, "one or more phases")
+        _require(self, "optimizer", self.optimizer in ("adam", "sgd"), "adam or sgd")
+        _require(self, "batch_size", self.batch_size >= 2, "at least 2")
+        _require(self, "momentum", 0 <= self.momentum < 1, "at least 0 and below 1")
+        _require(self, "weight_decay", 0 <= self.weight_decay < math.inf, "at least 0")
+        _require(self, "decay", 0 <= self.decay < math.inf, "at least 0")
+        _require(self, "patience", self.patience is None or self.patience >= 1, "at least 1")
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """One point of a training curve. `epoch` counts from 1 over all phases, and `phase` from 1."""
+
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
+
+    epoch: int
+    phase: int
+    rate: float
+    loss: float
+    accuracy: float
+    validation_loss: float | None
+    validation_accuracy: float | None
+    seconds: float
+
+
+@dataclass(frozen=True)
+class NetworkConfig:
+    """What a weights file says about itself.
+
+    `size` is the side of the images that the network was trained on. `mean` and `std` normalise
+    the backbone's input unless there is a stem. `classes` is None until it is fine-tuned.
+    """
+
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
+
+    backbone: str
+    size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    stem_kernel: int | None = None
+    classes: int | None = None
+
+    def __post_init__(self) -> None:
+        kernel = self.stem_kernel
+        _require(self, "size", self.size >= 1, "at least 1")
+        _require(self, "mean", len(self.mean) == 3, "three numbers")
+        _require(self, "std", len(self.std) == 3 and min(self.std) > 0, "three positive numbers")
+        _require(self, "stem_kernel", kernel is None or kernel >= 1, "at least 1")
+        _require(self, "classes", self.classes is None or self.classes >= 2, "at least 2")
+
+
+def read_config(weights: Path) -> NetworkConfig:
+    """The description in the header of a weights file."""
+    try:
+        with safe_open(weights, "numpy") as file:
+            fields = json.loads(file.metadata()[METADATA_KEY])
+        return NetworkConfig(**fields | {key: tuple(fields[key]) for key in ("mean", "std")})
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise CxrflowError(
+            f"{weights} is not a cxrflow weights file ({error}). Fetch or train the network again."
+        ) from error
