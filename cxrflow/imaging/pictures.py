@@ -1,0 +1,92 @@
+"""PNG, JPEG, WebP and BMP files.
+
+Pillow's format classes are built directly, because `Image.open` would apply a size limit that
+belongs to the calling program.
+"""
+
+import io
+import struct
+
+import numpy as np
+from imagecodecs import jpeg8_decode, png_decode
+from PIL import BmpImagePlugin, ExifTags, Image, JpegImagePlugin, WebPImagePlugin
+
+from cxrflow.imaging.grey import Decoded, to_grey, upright
+from cxrflow.imaging.jpeg import check_jpeg
+from cxrflow.imaging.refusals import check_shape, truncated
+
+_BMP_RUN_LENGTH = (1, 2)
+
+
+def decode_png(data: bytes) -> Decoded:
+    """libpng is faster than Pillow, and keeps all 16 bits of colour and of grey with alpha."""
+    chunks = _png_chunks(data)
+    width, height, depth = struct.unpack_from(">IIB", chunks[b"IHDR"])
+    check_shape(height, width, frames=int.from_bytes(chunks.get(b"acTL", b"")[:4]))
+    if b"IEND" not in chunks:
+        raise truncated()
+    orientation = _orientation(bytes(chunks.get(b"eXIf", b"")))
+    return Decoded(upright(to_grey(png_decode(data)), orientation), "PNG", depth)
+
+
+def decode_jpeg(data: bytes) -> Decoded:
+    """Only the first picture is read: phones append previews and depth maps to it."""
+    header = check_jpeg(data)
+    if header.precision != 8:
+        return Decoded(to_grey(jpeg8_decode(data)), "JPEG", header.precision)
+    return Decoded(_pixels(JpegImagePlugin.JpegImageFile(io.BytesIO(data))), "JPEG", 8)
+
+
+def decode_webp(data: bytes) -> Decoded:
+    if len(data) < 8 + int.from_bytes(data[4:8], "little"):
+        raise truncated()
+    image = WebPImagePlugin.WebPImageFile(io.BytesIO(data))
+    check_shape(image.height, image.width, image.n_frames)
+    return Decoded(_pixels(image), "WEBP", 8)
+
+
+def decode_bmp(data: bytes) -> Decoded:
+    image = BmpImagePlugin.BmpImageFile(io.BytesIO(data))
+    check_shape(image.height, image.width)
+    # Writers of uncompressed files often get the stated file size wrong; the rows cannot be.
+    tile = image.tile[0]
+    end = int.from_bytes(data[2:6], "little")
+    if image.info["compression"] not in _BMP_RUN_LENGTH and isinstance(tile.args, tuple):
+        end = tile.offset + tile.args[1] * image.height
+    if len(data) < end:
+        raise truncated()
+    return Decoded(_pixels(image), "BMP", 8)
+
+
+def _png_chunks(data: bytes) -> dict[bytes, memoryview]:
+    """The first whole chunk of each type, up to the end marker or the place where chunks stop."""
+    chunks: dict[bytes, memoryview] = {}
+    at, view = 8, memoryview(data)
+    while at + 12 <= len(data) and b"IEND" not in chunks:
+        length, kind = struct.unpack_from(">I4s", data, at)
+        if not kind.isalpha() or at + 12 + length > len(data):
+            break
+        chunks.setdefault(kind, view[at + 8 : at + 8 + length])
+        at += 12 + length
+    if not chunks:
+        raise truncated()
+    return chunks
+
+
+def _pixels(image: Image.Image) -> np.ndarray:
+    orientation = _orientation(image.info.get("exif", b""))
+    if image.mode not in ("L", "RGB", "RGBA"):
+        image = image.convert("RGB")
+    return upright(to_grey(np.asarray(image)), orientation)
+
+
+def _orientation(exif: bytes) -> object:
+    """Viewers show a picture whose EXIF block is broken as it is stored, and so do we."""
+    if not exif:
+        return None
+    tags = Image.Exif()
+    try:
+        tags.load(exif)
+    except (SyntaxError, struct.error):
+        return None
+    return tags.get(ExifTags.Base.Orientation)
