@@ -1,0 +1,1 @@
+"""What a dataset is made of: its files, their labels and patients, copies and splits."""

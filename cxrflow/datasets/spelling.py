@@ -1,0 +1,52 @@
+"""When two ways of writing a class, a part or a header mean the same."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Literal
+
+Part = Literal["train", "validation", "test"]
+
+_PARTS: dict[str, Part] = {
+    "train": "train",
+    "training": "train",
+    "trainval": "train",
+    "val": "validation",
+    "valid": "validation",
+    "validate": "validation",
+    "validation": "validation",
+    "dev": "validation",
+    "test": "test",
+    "testing": "test",
+    "holdout": "test",
+}
+_PART = re.compile(rf"(?:stage\d)?({'|'.join(_PARTS)})(?:set|data|dataset|split|images|imgs)?")
+_NOT_ALPHANUMERIC = re.compile(r"[\W_]+")
+
+
+def tidy(text: str) -> str:
+    """The text without outer spaces, in the composed Unicode form (macOS stores the other)."""
+    return unicodedata.normalize("NFC", text).strip()
+
+
+def fold(text: str) -> str:
+    """A key under which case, outer spaces and Unicode form make no difference."""
+    return tidy(text).casefold()
+
+
+def squeeze(text: str) -> str:
+    """A key of letters and digits only: `Patient ID` and `patient_id` give `patientid`."""
+    return _NOT_ALPHANUMERIC.sub("", fold(text))
+
+
+def part_named(text: str) -> Part | None:
+    """The part of a split that a folder name or a cell stands for, if any."""
+    found = _PART.fullmatch(squeeze(text))
+    return _PARTS[found[1]] if found else None
+
+
+def class_spellings(names: Iterable[str]) -> dict[str, str]:
+    """Map each name to its class's spelling: the first in code point order, so capitals win."""
+    distinct = sorted(set(names), key=tidy)
+    chosen: dict[str, str] = {}
+    return {name: chosen.setdefault(fold(name), tidy(name)) for name in distinct}
