@@ -1,0 +1,175 @@
+"""A private, one-machine Ray that listens on loopback, contacts nobody and leaves nothing behind.
+
+Ray has no public switch for several of these things, hence the private names below and the
+narrow version range in pyproject.toml.
+"""
+
+import atexit
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, contextmanager, suppress
+
+from cxrflow.engine.overrides import do_nothing, environment, replaced, silenced
+from cxrflow.errors import CxrflowError
+from cxrflow.hardware import usable_cores
+
+# A socket's path holds 103 bytes on macOS, of which Ray's names and our folder's take up to 81.
+_LONGEST_TEMP_ROOT = 22
+# Only results on their way to the driver live here, and pages are taken as they are first used.
+_OBJECT_STORE_BYTES_PER_CPU = 128 << 20
+_SYSTEM_CONFIG = {
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,
+    "task_oom_retries": 2,
+    "worker_niceness": 0,
+}
+
+_running = ExitStack()
+
+
+def start(gpus: int | None = None, cpus: int | None = None) -> None:
+    """Start Ray and connect to it. By default it offers the GPUs it finds and the usable cores."""
+    import ray
+    from ray._private import ray_constants
+    from ray._private.node import Node
+    from ray._raylet import AuthenticationTokenLoader
+    from ray.job_config import JobConfig
+
+    if ray.is_initialized():
+        raise CxrflowError("This process is already connected to Ray. Shut that down first.")
+    cpus = usable_cores() if cpus is None else cpus
+    with ExitStack() as undo:
+        folder = undo.enter_context(_scratch_folder())
+        undo.enter_context(silenced())
+        undo.callback(AuthenticationTokenLoader.instance().reset_cache)
+        undo.enter_context(environment(_private_environment()))
+        AuthenticationTokenLoader.instance().reset_cache()
+        # These two were read from the environment when Ray was imported. Under `uv run`, the
+        # second has Ray copy the working directory, images and store included, for its workers.
+        undo.enter_context(replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        undo.enter_context(replaced(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+        # The API server probes cloud metadata addresses even with the dashboard and usage
+        # reports off. The autoscaler and the log forwarder would only cost time.
+        for service in ("start_api_server", "start_monitor", "start_log_monitor"):
+            undo.enter_context(replaced(Node, service, do_nothing))
+
+        def initialise() -> None:
+            ray.init(
+                "local",  # Without it, Ray joins any cluster it finds on this machine.
+                num_cpus=cpus,
+                num_gpus=gpus,
+                resources={"TPU": 0},  # Describing a TPU means asking a metadata server.
+                object_store_memory=max(cpus, 4) * _OBJECT_STORE_BYTES_PER_CPU,
+                include_dashboard=False,
+                log_to_driver=False,
+                # Workers import what this program can, wherever it found it.
+                job_config=JobConfig(_py_driver_sys_path=list(sys.path)),
+                _temp_dir=folder,
+                _system_config=dict(_SYSTEM_CONFIG),
+            )
+
+        parent_may_end = threading.Event()
+        undo.callback(parent_may_end.set)
+        undo.callback(_shut_down)
+        _call_on_lasting_thread(initialise, parent_may_end)
+        atexit.register(stop)
+        undo.callback(atexit.unregister, stop)
+        _running.push(undo.pop_all())
+
+
+def stop() -> None:
+    """End the Ray that `start` began, if any, and wait until its processes and files are gone."""
+    _running.close()
+
+
+def _private_environment() -> dict[str, str | None]:
+    return {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every platform, 0 means loopback only.
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # A token of its own shuts out the machine's other users and writes nothing to ~/.ray.
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_OBJECT_STORE_ALLOW_SLOW_STORAGE": "1",  # Use the disk when /dev/shm is too small.
+        # These belong to some other cluster.
+        "RAY_ADDRESS": None,
+        "RAY_REDIS_ADDRESS": None,
+        "RAY_GCS_SERVER_PORT": None,
+    }
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[str]:
+    """A folder that is removed when the block ends, or when this process does, however it dies."""
+    root = tempfile.gettempdir()
+    fits = len(os.fsencode(root)) <= _LONGEST_TEMP_ROOT
+    folder = tempfile.mkdtemp(prefix="cxr-", dir=root if fits else "/tmp")
+    # `read` returns once our end of the pipe closes. Dying workers may still be writing logs.
+    script = 'read _; rm -rf "$0" || { sleep 2; rm -rf "$0"; }'
+    with subprocess.Popen(
+        ["/bin/sh", "-c", script, folder],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as sweeper:
+        try:
+            yield folder
+        finally:
+            sweeper.communicate(b"\n")  # A forked child may be holding the pipe open.
+
+
+def _call_on_lasting_thread(function: Callable[[], None], may_end: threading.Event) -> None:
+    """Linux kills Ray's servers when the *thread* that spawned them ends, which a caller's may."""
+    outcome: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            function()
+            outcome.set_result(None)
+        except BaseException as error:
+            outcome.set_exception(error)
+        may_end.wait()
+
+    threading.Thread(target=run, name="cxrflow-ray", daemon=True).start()
+    try:
+        outcome.result()
+    finally:
+        wait([outcome])  # After Ctrl-C too: a half-started Ray cannot be shut down.
+
+
+def _shut_down() -> None:
+    """Disconnect, then kill the servers and workers: they hold nothing worth a graceful exit."""
+    import ray
+    from ray._private import worker
+
+    import psutil  # isort: skip  (Ray bundles it, and puts it on the path when imported.)
+
+    node = worker._global_node
+    if node is None:
+        return
+    kill_servers = node.kill_all_processes
+
+    def kill_everything(**options: object) -> None:
+        workers = []
+        for _, server in node.live_processes():
+            with suppress(psutil.NoSuchProcess):
+                parent = psutil.Process(server.pid)
+                parent.suspend()  # Or it could start a worker after the list is made.
+                workers += parent.children(recursive=True)
+        for process in workers:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        kill_servers(check_alive=False, wait=True)
+        for process in workers:
+            with suppress(psutil.NoSuchProcess):
+                while process.status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(0.005)
+
+    with replaced(node, "kill_all_processes", kill_everything):
+        ray.shutdown()

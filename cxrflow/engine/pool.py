@@ -1,0 +1,133 @@
+"""A stage on a Ray Data actor pool.
+
+Each batch, and each result, travels as one opaque row. Ray Data therefore never splits, merges
+or converts the tables, and a stage sees exactly what it would see in process.
+"""
+
+import math
+import threading
+from collections.abc import Generator, Iterator, Mapping, Sequence
+
+import pyarrow as pa
+import ray
+import ray.data
+from ray import cloudpickle
+from ray.exceptions import RayError
+
+from cxrflow.engine.contract import Slot, Stage, StageFactory
+from cxrflow.engine.failures import ATTEMPTS, Failure, lost
+from cxrflow.engine.placement import Placement
+from cxrflow.errors import CxrflowError
+
+# A block is a unit of scheduling, and all are stored before work starts. With this many, that
+# is quick, and an unlucky last block adds under 1% to the time.
+_BLOCKS_PER_THREAD = 128
+_UNREAD_BYTES_PER_THREAD = 32 << 20
+
+
+def run_pool(
+    factory: StageFactory, batches: Sequence[pa.Table], placement: Placement
+) -> Generator[Mapping[str, pa.Table], None, None]:
+    """Yield the stage's result for each batch, as they finish."""
+    dataset = _plan(factory, batches, placement)
+    executor, received = None, 0
+    try:
+        # The public iterators read ahead, and cannot be told to cancel work in progress.
+        bundles, _, executor = dataset._execute_to_iterator(capture_executor=False)
+        for bundle in bundles:
+            for block in ray.get(list(bundle.block_refs)):
+                for row in block["payload"]:
+                    result = cloudpickle.loads(row.as_buffer())
+                    if isinstance(result, Failure):
+                        result.throw()
+                    received += 1
+                    yield {name: _unpack(table) for name, table in result.items()}
+    except RayError as error:
+        raise lost("a batch", error) from error
+    finally:
+        if executor is not None:
+            executor.shutdown(force=True)
+    if received != len(batches):
+        raise CxrflowError(f"Ray returned {received} of {len(batches)} batches. Run it again.")
+
+
+def _plan(
+    factory: StageFactory, batches: Sequence[pa.Table], placement: Placement
+) -> ray.data.Dataset:
+    slot = placement.slot
+    actors = min(placement.workers, len(batches))
+    threads = actors * slot.cores
+    step = math.ceil(len(batches) / (threads * _BLOCKS_PER_THREAD))
+    blocks = [
+        _block([_pack(batches[i]) for i in range(start, min(start + step, len(batches)))])
+        for start in range(0, len(batches), step)
+    ]
+    dataset = ray.data.from_blocks(blocks)
+    context = dataset.context  # The dataset's own copy: the program's settings stay as they are.
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+    context.execution_options.preserve_order = False
+    context.max_errored_blocks = 0
+    context.target_max_block_size = 1  # Send each result at once, rather than fill a block.
+    context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
+        object_store_memory=threads * _UNREAD_BYTES_PER_THREAD
+    )
+    return dataset.map_batches(
+        _Actor,
+        fn_constructor_args=(cloudpickle.dumps(factory), slot),
+        batch_size=None,
+        batch_format="pyarrow",
+        compute=ray.data.ActorPoolStrategy(
+            size=actors,
+            max_concurrent_calls_per_actor=slot.cores,
+            max_tasks_in_flight_per_actor=2 * slot.cores,
+            enable_true_multi_threading=True,
+        ),
+        num_cpus=placement.cpus,
+        num_gpus=placement.gpus,
+        # Deaths count against the block in hand, so a long job survives any number of stray ones.
+        max_restarts=-1,
+        max_task_retries=ATTEMPTS - 1,
+    )
+
+
+class _Actor:
+    def __init__(self, factory: bytes, slot: Slot) -> None:
+        self._factory = factory
+        self._slot = slot
+        self._stage: Stage | None = None
+        self._loading = threading.Lock()
+
+    def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
+        """Yield one row per batch, failed or not: Ray matches a retry's rows up by position."""
+        for row in block["payload"]:
+            result: dict[str, bytes] | Failure
+            try:
+                tables = self._loaded()(_unpack(row.as_py()))
+                result = {name: _pack(table) for name, table in tables.items()}
+            except Exception as error:
+                result = Failure.of(error)
+            yield _block([cloudpickle.dumps(result)])
+
+    def _loaded(self) -> Stage:
+        # Not in __init__, where a factory that crashes would restart the actor for ever.
+        with self._loading:
+            if self._stage is None:
+                self._stage = cloudpickle.loads(self._factory)(self._slot)
+            return self._stage
+
+
+def _block(payloads: Sequence[bytes]) -> pa.Table:
+    return pa.table({"payload": pa.array(payloads, pa.large_binary())})
+
+
+def _pack(table: pa.Table) -> bytes:
+    """Arrow's stream format holds only a slice's own rows; a pickle would hold its parent's."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+def _unpack(stream: bytes) -> pa.Table:
+    return pa.ipc.open_stream(stream).read_all()

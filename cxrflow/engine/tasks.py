@@ -1,0 +1,65 @@
+"""Long tasks as Ray streaming generators."""
+
+from collections.abc import Generator, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import ray
+from ray import cloudpickle
+from ray.exceptions import RayError
+
+from cxrflow.engine.contract import Slot, Task
+from cxrflow.engine.failures import ATTEMPTS, Failure, lost
+from cxrflow.engine.placement import Placement
+
+
+def run_tasks(
+    tasks: Sequence[Task], placement: Placement
+) -> Generator[tuple[int, Any], None, None]:
+    """Yield (task index, event). Ray queues the tasks that do not fit yet."""
+    # Ray's own retry drops whatever a replay sends in an earlier event's place, errors included.
+    remote = ray.remote(num_cpus=placement.cpus, num_gpus=placement.gpus, max_retries=0)(_events)
+    running: dict[Any, int] = {}
+    delivered = [0] * len(tasks)
+    deaths = [0] * len(tasks)
+
+    def submit(index: int) -> None:
+        task = cloudpickle.dumps(tasks[index])
+        running[remote.remote(task, placement.slot, delivered[index])] = index
+
+    try:
+        for index in range(len(tasks)):
+            submit(index)
+        while running:
+            [stream], _ = ray.wait(list(running), fetch_local=False)
+            # Going to the back of the line keeps a talkative task from hiding the others.
+            index = running[stream] = running.pop(stream)
+            try:
+                event = cloudpickle.loads(ray.get(next(stream)))
+            except StopIteration:
+                del running[stream]
+            except RayError as error:
+                ray.cancel(stream, force=True)
+                del running[stream]
+                deaths[index] += 1
+                if deaths[index] == ATTEMPTS:
+                    raise lost(f"task {index + 1} of {len(tasks)}", error) from error
+                submit(index)
+            else:
+                if isinstance(event, Failure):
+                    event.throw()
+                delivered[index] += 1
+                yield index, event
+    finally:
+        # Queued tasks go first, or they would start in the place of the running ones.
+        for stream in sorted(running, key=running.__getitem__, reverse=True):
+            ray.cancel(stream, force=True)
+
+
+def _events(task: bytes, slot: Slot, delivered: int) -> Iterator[bytes]:
+    """Pickling is done here so that its errors, such as a missing module, travel like any other."""
+    try:
+        for event in islice(cloudpickle.loads(task)(slot), delivered, None):
+            yield cloudpickle.dumps(event)
+    except Exception as error:
+        yield cloudpickle.dumps(Failure.of(error))
