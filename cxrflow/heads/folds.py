@@ -1,0 +1,49 @@
+"""Inner folds, and the choice of a setting by its out-of-fold scores."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cxrflow.heads.checks import check_integers
+
+DEFAULT_FOLDS = 5
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Scores (m, classes) of training rows (m,), each from a fit that left out the row's fold.
+
+    A head that scores only a sample takes it from one fixed order, so samples of heads nest.
+    """
+
+    rows: np.ndarray
+    scores: np.ndarray
+
+
+def inner_folds(folds: Any, labels: np.ndarray, *, search: bool, seed: int = 0) -> np.ndarray:
+    """Each row's fold, numbered from 0.
+
+    With none given, a search gets stratified folds, and otherwise all rows share one fold.
+    """
+    if folds is not None:
+        return np.unique(check_integers("folds", folds, len(labels)), return_inverse=True)[1]
+    dealt = np.zeros(len(labels), np.int64)
+    if search:
+        # Dealing the rows out class by class also works for a class smaller than the fold count.
+        shuffled = np.random.default_rng(seed).permutation(len(labels))
+        by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+        dealt[by_class] = np.arange(len(labels)) % DEFAULT_FOLDS
+    return dealt
+
+
+def fold_sides(folds: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The training rows and the held-out rows of each fold."""
+    for fold in np.unique(folds):
+        yield np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
+
+
+def most_accurate(scores: np.ndarray, labels: np.ndarray) -> int:
+    """Which candidate's scores (candidates, n, classes) are right most often; the first of equals."""
+    return int((scores.argmax(axis=2) == labels).sum(axis=1).argmax())

@@ -1,0 +1,52 @@
+"""The scores of a network's output layer, and the weighted sum of members' scores."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cxrflow.heads.checks import InputError
+
+
+def linear_scores(features: np.ndarray, W: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Logits, float32 (n, classes), of features (n, d) under W (classes, d) and b (classes,)."""
+    features, W, b = (np.asarray(array, np.float32) for array in (features, W, b))
+    if features.ndim != 2 or b.ndim != 1 or W.shape != (len(b), features.shape[1]):
+        raise InputError(
+            "Expected features (n, d), W (classes, d) and b (classes,), "
+            f"but got {features.shape}, {W.shape} and {b.shape}."
+        )
+    return features @ W.T + b
+
+
+def softmax(scores: np.ndarray) -> np.ndarray:
+    """Rows that sum to 1, float32 (n, classes)."""
+    scores = check_scores(scores)
+    powers = np.exp(scores - scores.max(axis=1, keepdims=True))
+    return (powers / powers.sum(axis=1, keepdims=True)).astype(np.float32)
+
+
+def fuse(member_scores: Sequence[np.ndarray], weights: Sequence[float]) -> np.ndarray:
+    """The weighted sum of the members' scores, each (n, classes), as float32 (n, classes)."""
+    members = [check_scores(scores) for scores in member_scores]
+    if not members or len(weights) != len(members) or not np.isfinite(weights).all():
+        raise InputError(
+            "Fusion needs one member or more and a finite weight for each, "
+            f"but got {len(members)} members and the weights {list(weights)}."
+        )
+    if len({scores.shape for scores in members}) > 1:
+        raise InputError(
+            "Members must score the same rows and classes, "
+            f"but their shapes are {[scores.shape for scores in members]}."
+        )
+    weighted = [weight * scores for weight, scores in zip(weights, members, strict=True)]
+    return np.sum(weighted, axis=0).astype(np.float32)
+
+
+def check_scores(scores: np.ndarray) -> np.ndarray:
+    """Finite scores as float64 (n, classes)."""
+    scores = np.asarray(scores, np.float64)
+    if scores.ndim != 2 or not scores.shape[1]:
+        raise InputError(f"Scores must have the shape (n, classes), not {scores.shape}.")
+    if not np.isfinite(scores).all():
+        raise InputError("Scores hold NaN or infinity. Check the features and weights behind them.")
+    return scores

@@ -1,0 +1,40 @@
+"""Reading arrays and lazy rows in bounded, ascending chunks."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_array
+
+from cxrflow.heads.checks import input_errors
+from cxrflow.rows import Rows
+
+CHUNK_ROWS = 2048
+
+
+def is_lazy(X: Any) -> bool:
+    """Whether X can only be read by row numbers. Arrays, data frames and sparse matrices are not."""
+    return hasattr(X, "shape") and not hasattr(X, "__array__") and not hasattr(X, "toarray")
+
+
+def spans(count: int, size: int = CHUNK_ROWS) -> Iterator[slice]:
+    """Slices of at most `size` that cover 0 to `count`."""
+    for start in range(0, count, size):
+        yield slice(start, min(start + size, count))
+
+
+def read(X: Rows, rows: np.ndarray) -> np.ndarray:
+    """The given rows as finite float32, or float64 if that is how they are held."""
+    with input_errors():
+        return check_array(X[rows], dtype=[np.float32, np.float64], allow_nd=True, input_name="X")
+
+
+def chunks(X: Rows, size: int = CHUNK_ROWS) -> Iterator[tuple[slice, np.ndarray]]:
+    """One pass over X: each span of rows, with its values."""
+    for span in spans(X.shape[0], size):
+        yield span, read(X, np.arange(span.start, span.stop))
+
+
+def sample_rows(count: int, limit: int, seed: int = 0) -> np.ndarray:
+    """At most `limit` ascending row numbers. With one seed, a smaller sample lies in a larger."""
+    return np.sort(np.random.default_rng(seed).permutation(count)[:limit])
