@@ -10,7 +10,7 @@ from cxrflow.errors import CxrflowError
 STORE_MARKER = "cxrflow-store.json"
 
 _CLUTTER = frozenset({"__MACOSX", "DICOMDIR", "dicomdir", "Dicomdir", "$RECYCLE.BIN", "@eaDir"})
-# One slash, because Path has already collapsed the two.
+# One slash is enough, because a Path collapses the two.
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")
 _INT64_MASK = 2**63 - 1
 
@@ -33,8 +33,9 @@ class Listing:
     unreadable: list[tuple[str, str]]
 
 
-def find_files(source: Path) -> Listing:
+def find_files(source: Path | str) -> Listing:
     """List a folder, or one file. Links below the root are followed but keep their own paths."""
+    given, source = str(source), Path(source)
     walk = _Walk()
     try:
         status = source.stat()
@@ -50,9 +51,9 @@ def find_files(source: Path) -> Listing:
         else:
             walk.run(root)
     except OSError as error:
-        if _URI.match(str(source)):
+        if _URI.match(given):
             raise CxrflowError(
-                f"{source} is a URI, and a source must be on a file system. "
+                f"{given} is a URI, and a source must be on a file system. "
                 "Mount or copy it, and give that folder."
             ) from None
         raise CxrflowError(f"Cannot read {source}: {error.strerror}. Check the path.") from None

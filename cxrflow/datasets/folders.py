@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from cxrflow.datasets.spelling import Part, class_spellings, fold, part_named, squeeze
 
 # Folders named after what they store, such as NIH's images_001/images, say nothing of a class.
-_STORAGE = re.compile(r"(images?|imgs?|files|data|dataset|dicoms?|dcm|pngs?|jpe?gs?)\d*")
-# From one patient's or study's folder downwards there are no classes: CheXpert, MIMIC-CXR,
-# DICOM media and exports by UID.
+_STORAGE = re.compile(
+    r"(images?|imgs?|files|data|dataset|dicoms?|dcm|pngs?|jpe?gs?|study|series)\d*"
+)
+# From one patient's folder downwards there are no classes: CheXpert, MIMIC-CXR, DICOM media and
+# exports by UID.
 _RECORD = re.compile(
-    r"(patient|pat|subject|person|study|series)[ _-]?\d+|p\d{2,}|(s|pa|st|se)\d{5,}|\d+(\.\d+){4,}"
+    r"(patient|pat|subject|person)[ _-]?\d+|p\d{2,}|(s|pa|st|se)\d{5,}|\d+(\.\d+){4,}"
 )
 
 
@@ -25,11 +27,11 @@ class _Route:
     below: tuple[str, ...]
 
 
-def read_folders(root_name: str, paths: Sequence[str]) -> list[tuple[str | None, Part | None]]:
+def read_folders(paths: Sequence[str]) -> list[tuple[str | None, Part | None]]:
     """The (class, part) of each image, from its path relative to the root."""
     folders = [path.rpartition("/")[0] for path in paths]
     sizes = Counter(folders)
-    routes = _routes(root_name, sizes)
+    routes = _routes(sizes)
     below_only = _classes_lie_below_parts(routes.values())
     chains = {
         folder: route.below if below_only and route.part else route.above + route.below
@@ -45,7 +47,7 @@ def read_folders(root_name: str, paths: Sequence[str]) -> list[tuple[str | None,
     return [found[folder] for folder in folders]
 
 
-def _routes(root_name: str, folders: Collection[str]) -> dict[str, _Route]:
+def _routes(folders: Collection[str]) -> dict[str, _Route]:
     """Build each folder's route from its parent's, so that every name is examined once."""
     routes = {"": _Route((), None, ())}
     records: set[str] = set()
@@ -61,7 +63,7 @@ def _routes(root_name: str, folders: Collection[str]) -> dict[str, _Route]:
             routes[folder] = route
         return routes[folder]
 
-    return {folder: _without_root(route_to(folder), root_name) for folder in folders}
+    return {folder: route_to(folder) for folder in folders}
 
 
 def _extend(route: _Route, name: str) -> _Route:
@@ -76,24 +78,16 @@ def _extend(route: _Route, name: str) -> _Route:
     return _Route((*route.above, name), None, ())
 
 
-def _without_root(route: _Route, root_name: str) -> _Route:
-    """Drop a doubled root, unless it is all that could name the class."""
-    if route.above[:1] == (root_name,) and len(route.above + route.below) > 1:
-        return _Route(route.above[1:], route.part, route.below)
-    return route
-
-
 def _classes_lie_below_parts(routes: Collection[_Route]) -> bool:
     """Tell site/train/class from class/train/patient: classes recur, and patients do not."""
-    places = defaultdict(set)
+    owners = defaultdict(set)
     for route in routes:
-        if route.part and not route.below and route.above:
-            # Images directly in class/train; a stray one beside site/train/class is outvoted.
-            places[f"/{route.above}/{route.part}"].add((route.above, route.part))
-        elif route.below:
-            places[fold(route.below[0])].add((route.above, route.part))
-    recurring = sum(len(seen) for seen in places.values() if len(seen) > 1)
-    return recurring > sum(len(seen) == 1 for seen in places.values())
+        if route.below:
+            owners[fold(route.below[0])].add(route.above)
+    if len({route.above for route in routes if route.part}) == 1:
+        return bool(owners)
+    recurring = sum(len(above) > 1 for above in owners.values())
+    return recurring > 1 and 2 * recurring >= len(owners)
 
 
 def _wrapper_depth(chains: list[tuple[tuple[str, ...], int]]) -> int:

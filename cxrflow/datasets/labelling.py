@@ -82,8 +82,8 @@ class Labeller:
             listed = self._match_lists(index)
         rows = [records.get(file) for file in range(len(paths))]
 
-        sources = [
-            [row and row.patient for row in rows],
+        sources: list[list[str | None]] = [
+            [row.patient if row else None for row in rows],
             [patients.header_patient(header_patients.get(path)) for path in paths],
             [patients.well_known_patient(path) for path in paths],
         ]
@@ -93,7 +93,7 @@ class Labeller:
 
         others = self._table.others if self._table else {}
         entries = []
-        for file, (folder_class, folder_part) in enumerate(read_folders(Path(root).name, relative)):
+        for file, (folder_class, folder_part) in enumerate(read_folders(relative)):
             row = rows[file]
             if self._table and self._table.has_labels:
                 findings = row.findings if row else ()

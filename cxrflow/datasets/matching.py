@@ -1,12 +1,11 @@
 """Find the image file that each name in a table or list refers to."""
 
 import posixpath
-import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from cxrflow.datasets.spelling import part_named
+from cxrflow.datasets.spelling import fold, part_named, tidy
 from cxrflow.errors import CxrflowError
 
 # Only these are cut from a name, since a DICOM UID has dots and no extension.
@@ -32,13 +31,13 @@ _EXTENSIONS = frozenset(
 class FileIndex:
     """The images under a root, looked up by the ends of their paths.
 
-    Keys ignore case and extension. Files that share a key are told apart by `_distance`.
+    Keys ignore case, spacing and extension. Files that share a key are told apart by `_distance`.
     """
 
     def __init__(self, root: str, relative_paths: Sequence[str]) -> None:
         self._root = root
-        self._paths = [unicodedata.normalize("NFC", path) for path in relative_paths]
-        self._prefix = unicodedata.normalize("NFC", root).rstrip("/") + "/"
+        self._paths = [tidy(path) for path in relative_paths]
+        self._prefix = fold(root).rstrip("/") + "/"
         self._keys = [_key(path) for path in self._paths]
         self._by_depth: dict[int, dict[str, list[int]]] = {}
 
@@ -85,9 +84,8 @@ class FileIndex:
         depth = key.count("/") + 1
         if depth not in self._by_depth:
             index = self._by_depth[depth] = defaultdict(list)
-            prefix = self._prefix.casefold()
             for file, own in enumerate(self._keys):
-                index["/".join((prefix + own).rsplit("/", depth)[-depth:])].append(file)
+                index["/".join((self._prefix + own).rsplit("/", depth)[-depth:])].append(file)
         return self._by_depth[depth].get(key, [])
 
     def _add_moved(self, keys: list[str], found: list[list[int]]) -> None:
@@ -145,7 +143,7 @@ class FileIndex:
 
 def _normalise(name: str) -> str:
     """A name with forward slashes, and without the dots and slashes that may lead it."""
-    name = unicodedata.normalize("NFC", name).replace("\\", "/")
+    name = tidy(name).replace("\\", "/")
     if "/" in name:
         name = posixpath.normpath(name).lstrip("/")
         while name.startswith("../"):
@@ -159,13 +157,15 @@ def _stem(path: str) -> str:
 
 
 def _key(path: str) -> str:
-    return _stem(path).casefold()
+    return fold(_stem(path))
 
 
 def _distance(name: str, path: str) -> int:
     """0 if a name is spelt as the path is; 1 is added for another case, 2 for another extension."""
+    if path.endswith(name):
+        return 0
     shared = min(name.count("/"), path.count("/")) + 1
     name, path = ("/".join(text.rsplit("/", shared)[-shared:]) for text in (name, path))
-    stem = _stem(name)
-    other_extension = stem != name and name.casefold() != path.casefold()
-    return (stem != _stem(path)) + 2 * other_extension
+    stem, own = _stem(name), _stem(path)
+    other_extension = stem != name and name[len(stem) :].lower() != path[len(own) :].lower()
+    return (stem != own) + 2 * other_extension

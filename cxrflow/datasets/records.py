@@ -49,6 +49,11 @@ def read_label_table(path: Path, named: Named) -> LabelTable:
         [""] * len(table.rows) if at is None else table.column(at)
         for at in (columns.path, columns.label, columns.patient, columns.split)
     )
+    if not any(names):
+        raise CxrflowError(
+            f"{path}: the column {table.header[columns.path]!r} is empty. "
+            "Fill in the file names, or name another column with --path-column."
+        )
     for ids in (names, patients):
         _refuse(
             table,

@@ -22,16 +22,20 @@ _PARTS: dict[str, Part] = {
 }
 _PART = re.compile(rf"(?:stage\d)?({'|'.join(_PARTS)})(?:set|data|dataset|split|images|imgs)?")
 _NOT_ALPHANUMERIC = re.compile(r"[\W_]+")
+# Zero-width spaces and direction marks come along when text is pasted.
+_INVISIBLE = re.compile("[\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff]")
 
 
 def tidy(text: str) -> str:
     """The text without outer spaces, in the composed Unicode form (macOS stores the other)."""
-    return unicodedata.normalize("NFC", text).strip()
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
+    return text.strip()
 
 
 def fold(text: str) -> str:
-    """A key under which case, outer spaces and Unicode form make no difference."""
-    return tidy(text).casefold()
+    """A key that ignores case, spacing, Unicode form and a closing full stop."""
+    return " ".join(unicodedata.normalize("NFKC", tidy(text)).split()).rstrip(".").casefold()
 
 
 def squeeze(text: str) -> str:

@@ -143,7 +143,7 @@ def _workbook_lines(path: Path, data: bytes, score: HeaderScore) -> list[_Line]:
         book = CalamineWorkbook.from_filelike(io.BytesIO(data))
         for about in book.sheets_metadata:
             if about.visible == SheetVisibleEnum.Visible:
-                sheet = book.get_sheet_by_name(about.name)
+                sheet = book.get_sheet_by_name(about.name, load_merged_cells=True)
                 grid = [list(map(_cell_text, row)) for row in sheet.to_python(False)]
                 # Cells merged down a column hold their value in the top one only.
                 for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
