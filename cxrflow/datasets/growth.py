@@ -62,7 +62,7 @@ def _find_bridges(links: Links, saved: np.ndarray, usable: np.ndarray) -> np.nda
 
     old, patients = links.components(~new)
     sides = _group_sides(old, saved, usable, max(old.max(), patients.max(initial=0)) + 1).tolist()
-    touched = defaultdict(set)
+    touched: dict[int, set[int]] = defaultdict(set)
     ties = contested[links.owners[:, 0]]
     for row, patient in zip(links.owners[ties, 0].tolist(), patients[ties].tolist(), strict=True):
         touched[int(links.pictures[row])].update((int(old[row]), patient))

@@ -45,7 +45,7 @@ def draw_phantom(
     exposure = _random(_EXPOSURE, seed, patient, visit)
     chest = _chest(_random(_ANATOMY, seed, patient), exposure)
     filled = _plant(finding, chest, _random(_FINDING, seed, patient, visit))
-    picture = chest.tissue + chest.lungs * filled * (0.8 - chest.tissue)
+    picture = chest.tissue + 0.5 * chest.lungs * filled
     picture += chest.bones * (1 - picture)
     picture = np.clip(picture, 0, 1) ** exposure.uniform(0.85, 1.2) * exposure.uniform(0.9, 1.05)
     picture += 0.03 + 0.012 * exposure.standard_normal(picture.shape, np.float32)
@@ -72,7 +72,7 @@ class _Chest:
 def _chest(anatomy: np.random.Generator, exposure: np.random.Generator) -> _Chest:
     x, y = _pose(exposure)
     vary = anatomy.uniform
-    x, y = x / vary(0.9, 1.08), y / vary(0.92, 1.08)
+    x, y = x / vary(0.9, 1.06), y / vary(0.92, 1.04)
     x = x + vary(-0.035, 0.035) * np.sin(3 * y + vary(0, 6))  # a curve of the spine
     out = np.abs(x)
 
@@ -83,8 +83,8 @@ def _chest(anatomy: np.random.Generator, exposure: np.random.Generator) -> _Ches
     tissue += body * 0.17 * _ramp(0.25 - out, 0.3)
 
     cage = 1 - (out / 0.76) ** 2 * np.sqrt(out / 0.76) - (np.maximum(0.3 - y, 0) / 1.12) ** 3
-    base = vary(0.44, 0.56) + exposure.uniform(-0.06, 0.06)  # a breath lowers the diaphragm
-    dome = base + 0.04 * np.sign(x) + vary(1.1, 1.8) * (out - 0.36) ** 2
+    base = vary(0.43, 0.53) + exposure.uniform(-0.05, 0.05)  # a breath lowers the diaphragm
+    dome = base + 0.04 * np.sign(x) + vary(1.0, 1.5) * (out - 0.36) ** 2
     heart = _oval(x - vary(0.08, 0.14) - 0.18 * (y - 0.3), y - 0.33, vary(0.26, 0.35), 0.36, 0.14)
     arch = _oval(x - 0.08, y + vary(0.24, 0.32), 0.12, 0.11, 0.4)
     middle = _ramp(out - vary(0.09, 0.12) - 0.25 * np.maximum(-0.55 - y, 0), 0.05)
@@ -138,9 +138,9 @@ def _plant(finding: str, chest: _Chest, rng: np.random.Generator) -> np.ndarray:
 
 def _pose(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """The body coordinates of each pixel, for a patient who never stands quite the same way."""
-    steps = np.linspace(-1, 1, SIZE, dtype=np.float32) / rng.uniform(0.9, 1.1)
-    across, down = steps[None] - rng.uniform(-0.08, 0.08), steps[:, None] - rng.uniform(-0.08, 0.08)
-    tilt = rng.uniform(-0.08, 0.08)
+    steps = np.linspace(-1, 1, SIZE, dtype=np.float32) / rng.uniform(0.88, 1.03)
+    across, down = steps[None] - rng.uniform(-0.06, 0.06), steps[:, None] - rng.uniform(-0.05, 0.05)
+    tilt = rng.uniform(-0.06, 0.06)
     return across + tilt * down, down - tilt * across
 
 

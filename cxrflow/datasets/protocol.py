@@ -1,6 +1,7 @@
 """How a dataset is divided for training and testing."""
 
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Literal
 
 from cxrflow.errors import CxrflowError
@@ -68,7 +69,8 @@ class Protocol:
         return ",".join(f"{name}={value}" for name, value in settings.items() if value is not None)
 
 
-def _check_whole(flag: str, value: object, low: int, high: int | None) -> None:
-    if type(value) is not int or value < low or (high is not None and value > high):
+def _check_whole(flag: str, value: int, low: int, high: int | None) -> None:
+    whole = isinstance(value, Integral)
+    if not whole or value < low or (high is not None and value > high):
         span = f"of {low} or more" if high is None else f"from {low} to {high}"
         raise CxrflowError(f"{flag} must be a whole number {span}, not {value!r}.")

@@ -18,7 +18,7 @@ OVER_CAP = "over the cap per class"
 
 # Stores keep these numbers. A drawn test part is side 0, and training images are on side 1;
 # folds follow the test part if one is drawn, and start at 0 if not.
-_HELD_OUT = 0
+_HELD_OUT, _TRAINING = 0, 1
 
 
 @dataclass(frozen=True)
@@ -114,6 +114,7 @@ def _draw(
 
     test, folds = protocol.test_share, protocol.folds or 1
     shares = [1 / folds] * folds if test is None else [test] + [(1 - test) / folds] * folds
+    trains = None if protocol.folds else _TRAINING
     usable, bridges, strays = np.zeros((3, len(links.ids)), bool)
     usable[rows] = given.train
     unsaved = {}
@@ -127,7 +128,7 @@ def _draw(
         _check_sizes(cohort, groups, kept, len(shares), given)
         salt = f"sides {protocol.seed} {repeat}"
         side[kept] = draw_sides(
-            cohort.labels[kept], groups[kept], tickets[kept], shares, salt, placed[kept]
+            cohort.labels[kept], groups[kept], tickets[kept], shares, salt, placed[kept], trains
         )
         for index in np.flatnonzero(kept & (before[rows] == NO_SIDE)).tolist():
             unsaved[repeat, cohort.ids[index]] = int(side[index])
@@ -145,7 +146,7 @@ def _fits(protocol: Protocol, given: GivenSplit, sides: np.ndarray) -> Iterator[
     if given.test.any() and not protocol.folds:
         yield fit(0, 0, given.train, given.validation, given.test)
         return
-    first_fold = 0 if protocol.test_share is None else _HELD_OUT + 1
+    first_fold = 0 if protocol.test_share is None else _TRAINING
     for repeat, side in enumerate(sides):
         rest, nothing = side >= first_fold, np.zeros(len(side), bool)
         test = (side == _HELD_OUT) if first_fold else given.test
@@ -174,7 +175,8 @@ def _carve(
     fit: Fit, labels: np.ndarray, groups: np.ndarray, tickets: np.ndarray, share: float, seed: int
 ) -> Fit:
     part, salt = fit.train, f"validation {seed} {fit.repeat} {fit.fold}"
-    sides = draw_sides(labels[part], groups[part], tickets[part], [share, 1 - share], salt)
+    shares = [share, 1 - share]
+    sides = draw_sides(labels[part], groups[part], tickets[part], shares, salt, trains=_TRAINING)
     if not (sides == _HELD_OUT).any():
         raise CxrflowError(
             f"The recipe needs a validation part, but the {len(part)} training images have no "

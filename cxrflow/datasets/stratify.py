@@ -40,11 +40,12 @@ def draw_sides(
     shares: Sequence[float],
     salt: str,
     placed: np.ndarray | None = None,
+    trains: int | None = None,
 ) -> np.ndarray:
     """A side (n,) for each image, so that side s holds about `shares[s]` of every class.
 
     Images with a side in `placed` keep it and count towards the shares; a group must be placed
-    wholly or not at all. Of two sides, side 1 is the one that trains: it gets every class.
+    wholly or not at all. Side `trains` gets every class, even if another then goes without.
     """
     sides = np.full(len(labels), NO_SIDE) if placed is None else placed.copy()
     free = sides == NO_SIDE
@@ -69,7 +70,7 @@ def draw_sides(
     table = _Table(shares, totals.tolist(), held.tolist(), tallies)
     for number, wish in zip(order, wishes[order].tolist(), strict=True):
         table.put(number, wish if table.has_room(number, wish) else table.neediest(number))
-    table.fill_gaps(order[::-1])
+    table.fill_gaps(order[::-1], trains)
     sides[free] = np.array(table.sides)[group]
     return sides
 
@@ -109,14 +110,14 @@ class _Table:
 
         return max(range(len(self.shares)), key=need)
 
-    def fill_gaps(self, smallest_first: list[int]) -> None:
+    def fill_gaps(self, smallest_first: list[int], trains: int | None) -> None:
         """Give a side a class that it lacks, from a side that can spare a group."""
         for label in range(len(self.totals)):
             if gaps := [side for side, held in enumerate(self.held) if not held[label]]:
                 holders = [g for g in smallest_first if label in dict(self.tallies[g])]
                 for side in sorted(gaps, key=lambda side: sum(self.held[side])):
                     spare = next(filter(self._can_spare, holders), None)
-                    if spare is None and holders and (side, len(self.shares)) == (1, 2):
+                    if spare is None and holders and side == trains:
                         spare = holders[0]
                     if spare is not None:
                         self.put(spare, side)
