@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cxrflow.datasets.links import Links, link_images
+from cxrflow.datasets.spelling import fold
 from cxrflow.errors import CxrflowError
 
 UNLABELLED = "unlabelled"
@@ -105,7 +106,7 @@ def _conflicts(members: Sequence[Member], links: Links) -> list[list[str]]:
 
 def _choose(wanted: tuple[str, ...], present: list[str]) -> list[str]:
     def plain(name: str) -> str:
-        return name.replace("_", " ").strip().casefold()
+        return fold(name.replace("_", " "))
 
     known = {plain(name) for name in present}
     listing = f"The classes are: {', '.join(present)}."
