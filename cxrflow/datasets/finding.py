@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 
 from cxrflow.errors import CxrflowError
@@ -43,7 +44,7 @@ def find_files(source: Path | str) -> Listing:
         if not _is_utf8(str(root / source.name)):
             raise CxrflowError(f"The path {_escape(str(source))} is not valid UTF-8. Rename it.")
         if source.is_file():
-            walk.files[str(root / source.name)] = (status.st_size, _stamp(status))
+            walk.files.append((str(root / source.name), status.st_size, _stamp(status)))
         elif not source.is_dir():
             raise CxrflowError(f"{source} is neither a file nor a folder. Give one of those.")
         elif (root / STORE_MARKER).is_file():
@@ -57,13 +58,12 @@ def find_files(source: Path | str) -> Listing:
                 "Mount or copy it, and give that folder."
             ) from None
         raise CxrflowError(f"Cannot read {source}: {error.strerror}. Check the path.") from None
-    paths = sorted(walk.files)
-    facts = [walk.files[path] for path in paths]
+    walk.files.sort(key=itemgetter(0))
     return Listing(
         root=str(root),
-        paths=paths,
-        sizes=[size for size, _ in facts],
-        stamps=[stamp for _, stamp in facts],
+        paths=[path for path, _, _ in walk.files],
+        sizes=[size for _, size, _ in walk.files],
+        stamps=[stamp for _, _, stamp in walk.files],
         skipped=walk.skipped,
         unreadable=sorted(walk.unreadable),
     )
@@ -73,7 +73,7 @@ class _Walk:
     """A walk in progress. Each folder waits with its ancestors, which is how loops are seen."""
 
     def __init__(self) -> None:
-        self.files: dict[str, tuple[int, int]] = {}
+        self.files: list[tuple[str, int, int]] = []
         self.skipped = 0
         self.unreadable: list[tuple[str, str]] = []
         self._waiting: list[tuple[str, frozenset[_FolderId]]] = []
@@ -89,12 +89,10 @@ class _Walk:
                 self.unreadable.append((folder, f"the folder cannot be listed: {error.strerror}"))
 
     def _visit(self, folder: str, ancestors: frozenset[_FolderId]) -> None:
-        with os.scandir(folder) as scan:
-            entries = list(scan)
-        if STORE_MARKER in [entry.name for entry in entries]:
+        if os.access(f"{folder}/{STORE_MARKER}", os.F_OK):
             return
         folders = []
-        for entry in entries:
+        for entry in os.scandir(folder):
             name = entry.name
             if name[0] == "." or name in _CLUTTER:
                 self._skip(entry)
@@ -108,7 +106,7 @@ class _Walk:
                     self.unreadable.append((entry.path, f"{kind}: {error.strerror}"))
                     continue
                 if entry.is_file():
-                    self.files[entry.path] = (status.st_size, _stamp(status))
+                    self.files.append((entry.path, status.st_size, _stamp(status)))
                 elif entry.is_dir():
                     folders.append((entry, _identify(status)))
                 else:
