@@ -117,8 +117,8 @@ class BagOfWords(TransformerMixin, BaseEstimator):
 
     def _samples(self, X: Rows) -> list[np.ndarray]:
         """For each scale, float32 descriptors (at most `sample`, c), from one pass."""
-        per_image = min(_DESCRIPTORS_PER_IMAGE, _windows(X, max(self.scales)))
-        images = sample_rows(X.shape[0], -(-self.sample // per_image), self.seed)
+        most_images = max(self.sample // _DESCRIPTORS_PER_IMAGE, self.words)
+        images = sample_rows(X.shape[0], most_images, self.seed)
         windows = [_windows(X, scale) for scale in self.scales]
         picks = [sample_rows(len(images) * count, self.sample, self.seed) for count in windows]
         samples = [np.empty((len(pick), X.shape[3]), np.float32) for pick in picks]

@@ -45,5 +45,5 @@ def fold_sides(folds: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 
 def most_accurate(scores: np.ndarray, labels: np.ndarray) -> int:
-    """Which candidate's scores (candidates, n, classes) are right most often; the first of equals."""
+    """The first of the candidates whose scores (candidates, n, classes) are right most often."""
     return int((scores.argmax(axis=2) == labels).sum(axis=1).argmax())

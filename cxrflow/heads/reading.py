@@ -13,7 +13,7 @@ CHUNK_ROWS = 2048
 
 
 def is_lazy(X: Any) -> bool:
-    """Whether X can only be read by row numbers. Arrays, data frames and sparse matrices are not."""
+    """Whether X is read by row numbers alone, unlike an array, data frame or sparse matrix."""
     return hasattr(X, "shape") and not hasattr(X, "__array__") and not hasattr(X, "toarray")
 
 
