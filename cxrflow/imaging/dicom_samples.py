@@ -13,7 +13,7 @@ from pydicom.encaps import generate_frames
 from pydicom.pixels import pixel_array
 
 from cxrflow.imaging.jpeg import check_jpeg
-from cxrflow.imaging.refusals import RefusedImage, check_shape, truncated
+from cxrflow.imaging.refusals import RefusedImage, check_frames, check_shape, truncated
 
 _JPEG_2000_START = b"\xff\x4f\xff\x51"
 
@@ -56,13 +56,13 @@ def _native(dataset: Dataset) -> np.ndarray:
         frames = 8 * len(dataset.PixelData) // frame_bits
         if not frames:
             raise truncated()
-        check_shape(dataset.Rows, dataset.Columns, frames)
+        check_frames(frames)
     return pixel_array(dataset, raw=True)
 
 
 def _frame(dataset: Dataset) -> bytes:
     frames = list(generate_frames(dataset.PixelData, number_of_frames=1))
-    check_shape(dataset.Rows, dataset.Columns, len(frames))
+    check_frames(len(frames))
     return frames[0]
 
 

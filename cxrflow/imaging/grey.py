@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from PIL import Image
 
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_RED, _GREEN, _BLUE = np.array([0.299, 0.587, 0.114], np.float32)
 _LOOKUP_ROWS = 32
 
 # EXIF orientation -> (transpose first, step along rows, step along columns)
@@ -62,7 +62,7 @@ def luma(colours: np.ndarray) -> np.ndarray:
     if colours.dtype == np.uint8:
         return np.asarray(Image.fromarray(colours).convert("L"))
     # A matrix product would round equal colours differently from place to place.
-    return sum(colours[..., channel] * weight for channel, weight in enumerate(_LUMA))
+    return colours[..., 0] * _RED + colours[..., 1] * _GREEN + colours[..., 2] * _BLUE
 
 
 def finite(samples: np.ndarray) -> np.ndarray | None:

@@ -6,6 +6,8 @@ belongs to the calling program.
 
 import io
 import struct
+import zlib
+from collections.abc import Iterator
 
 import numpy as np
 from imagecodecs import jpeg8_decode, png_decode
@@ -13,19 +15,28 @@ from PIL import BmpImagePlugin, ExifTags, Image, JpegImagePlugin, WebPImagePlugi
 
 from cxrflow.imaging.grey import Decoded, to_grey, upright
 from cxrflow.imaging.jpeg import check_jpeg
-from cxrflow.imaging.refusals import check_shape, truncated
+from cxrflow.imaging.refusals import RefusedImage, check_frames, check_shape, truncated
 
 _BMP_RUN_LENGTH = (1, 2)
 
 
 def decode_png(data: bytes) -> Decoded:
     """libpng is faster than Pillow, and keeps all 16 bits of colour and of grey with alpha."""
-    chunks = _png_chunks(data)
-    width, height, depth = struct.unpack_from(">IIB", chunks[b"IHDR"])
-    check_shape(height, width, frames=int.from_bytes(chunks.get(b"acTL", b"")[:4]))
-    if b"IEND" not in chunks:
-        raise truncated()
-    orientation = _orientation(bytes(chunks.get(b"eXIf", b"")))
+    depth, orientation = 0, None
+    damaged = False
+    for kind, body, checksum in _png_chunks(data):
+        if kind == b"IHDR":
+            width, height, depth = struct.unpack_from(">IIB", body)
+            check_shape(height, width)
+        elif kind == b"acTL":
+            check_frames(int.from_bytes(body[:4]))
+        elif kind == b"eXIf":
+            orientation = _orientation(bytes(body))
+        elif kind == b"IDAT":
+            damaged |= zlib.crc32(body, zlib.crc32(kind)) != checksum
+    # libpng would notice too, but imagecodecs then never frees the picture it had begun.
+    if damaged:
+        raise RefusedImage("unreadable: the PNG data fails its checksum; copy it again")
     return Decoded(upright(to_grey(png_decode(data)), orientation), "PNG", depth)
 
 
@@ -40,7 +51,10 @@ def decode_jpeg(data: bytes) -> Decoded:
 def decode_webp(data: bytes) -> Decoded:
     if len(data) < 8 + int.from_bytes(data[4:8], "little"):
         raise truncated()
-    image = WebPImagePlugin.WebPImageFile(io.BytesIO(data))
+    try:
+        image = WebPImagePlugin.WebPImageFile(io.BytesIO(data))
+    except Image.DecompressionBombError:  # this class checks Pillow's limit for itself
+        raise RefusedImage("too large: more pixels than Pillow allows in a WebP file") from None
     check_shape(image.height, image.width, image.n_frames)
     return Decoded(_pixels(image), "WEBP", 8)
 
@@ -58,19 +72,19 @@ def decode_bmp(data: bytes) -> Decoded:
     return Decoded(_pixels(image), "BMP", 8)
 
 
-def _png_chunks(data: bytes) -> dict[bytes, memoryview]:
-    """The first whole chunk of each type, up to the end marker or the place where chunks stop."""
-    chunks: dict[bytes, memoryview] = {}
+def _png_chunks(data: bytes) -> Iterator[tuple[bytes, memoryview, int]]:
+    """The type, body and checksum of each chunk before the end marker, which must be there."""
     at, view = 8, memoryview(data)
-    while at + 12 <= len(data) and b"IEND" not in chunks:
+    while at + 12 <= len(data):
         length, kind = struct.unpack_from(">I4s", data, at)
-        if not kind.isalpha() or at + 12 + length > len(data):
+        end = at + 8 + length
+        if kind == b"IEND":
+            return
+        if not kind.isalpha() or end + 4 > len(data):
             break
-        chunks.setdefault(kind, view[at + 8 : at + 8 + length])
-        at += 12 + length
-    if not chunks:
-        raise truncated()
-    return chunks
+        yield kind, view[at + 8 : end], int.from_bytes(view[end : end + 4])
+        at = end + 4
+    raise truncated()
 
 
 def _pixels(image: Image.Image) -> np.ndarray:

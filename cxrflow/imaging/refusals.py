@@ -21,10 +21,14 @@ def check_file_size(size: int) -> None:
         raise RefusedImage(f"too large: the limit is {MAX_FILE_BYTES >> 20} MiB a file")
 
 
-def check_shape(height: int, width: int, frames: int = 1, channels: int = 1) -> None:
-    """Refuse what a header announces, before any memory is set aside for it."""
+def check_frames(frames: int) -> None:
     if frames > 1:
         raise RefusedImage(f"multi-frame: {frames} frames; export each as a file of its own")
+
+
+def check_shape(height: int, width: int, frames: int = 1, channels: int = 1) -> None:
+    """Refuse what a header announces, before any memory is set aside for it."""
+    check_frames(frames)
     if height < 1 or width < 1:
         raise RefusedImage(f"no pixels: the header gives a size of {width} x {height}")
     if height * width > MAX_PIXELS or max(height, width) > MAX_SIDE:

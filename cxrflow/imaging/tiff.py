@@ -7,7 +7,7 @@ import io
 
 import numpy as np
 from imagecodecs import tiff_decode
-from PIL import ExifTags, Image
+from PIL import ExifTags
 from PIL import TiffImagePlugin as tags
 from PIL.TiffImagePlugin import ImageFileDirectory_v2 as Page
 
@@ -16,6 +16,8 @@ from cxrflow.imaging.refusals import RefusedImage, check_shape, truncated
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
 _REDUCED_OR_MASK = 0b101
+_JPEG = (6, 7)
+_MIRRORED_AS: dict[object, int] = {5: 1, 6: 2, 7: 3, 8: 4}
 _MAX_PAGES = 1000
 
 
@@ -36,8 +38,14 @@ def decode_tiff(data: bytes) -> Decoded:
         samples = np.moveaxis(samples, 0, -1)
     if samples.shape[:2] != (height, width) or samples.dtype.kind not in "buif":
         raise RefusedImage("unreadable: the TIFF's samples are not one plain picture")
-    pixels = upright(_grey(samples, page), page.get(ExifTags.Base.Orientation))
-    return Decoded(pixels, "TIFF", page.get(tags.BITSPERSAMPLE, (1,))[0])
+    orientation = page.get(ExifTags.Base.Orientation)
+    photometric = page.get(tags.PHOTOMETRIC_INTERPRETATION, _BLACK_IS_ZERO)
+    if photometric in (_CMYK, _YCBCR) or page.get(tags.COMPRESSION) in _JPEG:
+        # libtiff renders these for display, with half of an orientation: mirrored, never turned.
+        pixels = upright(to_grey(samples), _MIRRORED_AS.get(orientation, orientation))
+    else:
+        pixels = _grey(samples, photometric, page)
+    return Decoded(upright(pixels, orientation), "TIFF", page.get(tags.BITSPERSAMPLE, (1,))[0])
 
 
 def _pages(data: bytes) -> list[Page]:
@@ -73,17 +81,13 @@ def _check_whole(page: Page, size: int) -> None:
         raise truncated()
 
 
-def _grey(samples: np.ndarray, page: Page) -> np.ndarray:
-    photometric = page.get(tags.PHOTOMETRIC_INTERPRETATION, _BLACK_IS_ZERO)
+def _grey(samples: np.ndarray, photometric: int, page: Page) -> np.ndarray:
     if photometric == _PALETTE:
-        colours = np.array(page[tags.COLORMAP], np.uint16).reshape(3, -1).T
+        colours = np.array(page[tags.COLORMAP]).reshape(3, -1).T
         colours = colours >> 8 if colours.max() > 255 else colours
         indices = samples if samples.ndim == 2 else samples[..., 0]
         return to_grey(colours.astype(np.uint8)[None])[0].take(indices)
-    if photometric == _CMYK and samples.dtype == np.uint8:
-        inks = Image.frombytes("CMYK", samples.shape[1::-1], samples[..., :4].tobytes())
-        return to_grey(np.asarray(inks.convert("RGB")))
-    if photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _YCBCR):
+    if photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB):
         raise RefusedImage("unreadable: the TIFF's colour space is not supported; use grey or RGB")
     if page.get(tags.BITSPERSAMPLE, (1,))[0] < 8:
         samples = samples.astype(np.uint16)  # so that its few levels are stretched
