@@ -37,7 +37,7 @@ _running = ExitStack()
 def start(gpus: int | None = None, cpus: int | None = None) -> None:
     """Start Ray and connect to it. By default it offers the GPUs it finds and the usable cores."""
     import ray
-    from ray._private import ray_constants
+    from ray._private import ray_constants, utils
     from ray._private.node import Node
     from ray._raylet import AuthenticationTokenLoader
     from ray.job_config import JobConfig
@@ -59,6 +59,8 @@ def start(gpus: int | None = None, cpus: int | None = None) -> None:
         # reports off. The autoscaler and the log forwarder would only cost time.
         for service in ("start_api_server", "start_monitor", "start_log_monitor"):
             undo.enter_context(replaced(Node, service, do_nothing))
+        # Told that its libraries are missing, the node's agent opens no HTTP or metrics port.
+        undo.enter_context(replaced(utils, "get_dashboard_dependency_error", ImportError))
 
         def initialise() -> None:
             ray.init(

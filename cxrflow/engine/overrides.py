@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 
 @contextmanager
@@ -30,19 +31,43 @@ def environment(values: Mapping[str, str | None]) -> Iterator[None]:
 @contextmanager
 def silenced() -> Iterator[None]:
     """Keep Ray off stdout and stderr, for a connection that is made inside the block."""
-    from ray._private import log, worker
+    from ray._private import log, ray_constants, worker
+
+    connect = worker.connect
+
+    def connect_quietly(*args: Any, **kwargs: Any) -> None:
+        with _stderr_discarded():
+            connect(*args, **kwargs)
 
     with (
         # This listener prints each worker's death to stdout, whatever the log settings.
         replaced(worker, "listen_error_messages", do_nothing),
         # Ray's loggers come and go with its imports and datasets, but share this handler class.
         replaced(log.PlainRayHandler, "emit", do_nothing),
+        # Ray's C++ core writes its errors straight to stderr, routine ones included.
+        environment({"RAY_BACKEND_LOG_LEVEL": "fatal"}),
+        # It announces that setting there too, as it connects.
+        replaced(worker, "connect", connect_quietly),
+        # This handler answers a plain SIGTERM with a native stack trace.
+        replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
     ):
         yield
 
 
 def do_nothing(*args: object, **kwargs: object) -> None:
     """Stands in for a part of Ray that is switched off."""
+
+
+@contextmanager
+def _stderr_discarded() -> Iterator[None]:
+    stderr, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(null, 2)
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+        os.close(null)
 
 
 def _export(values: Mapping[str, str | None]) -> None:

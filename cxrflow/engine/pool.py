@@ -6,7 +6,8 @@ or converts the tables, and a stage sees exactly what it would see in process.
 
 import math
 import threading
-from collections.abc import Generator, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Generator, Mapping, Sequence
 
 import pyarrow as pa
 import ray
@@ -29,7 +30,9 @@ def run_pool(
     factory: StageFactory, batches: Sequence[pa.Table], placement: Placement
 ) -> Generator[Mapping[str, pa.Table], None, None]:
     """Yield the stage's result for each batch, as they finish."""
-    dataset = _plan(factory, batches, placement)
+    # Ray Data warns of its own defaults, and of the only spelling that limits on retries have.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        dataset = _plan(factory, batches, placement)
     executor, received = None, 0
     try:
         # The public iterators read ahead, and cannot be told to cancel work in progress.
@@ -69,18 +72,20 @@ def _plan(
     context.execution_options.preserve_order = False
     context.max_errored_blocks = 0
     context.target_max_block_size = 1  # Send each result at once, rather than fill a block.
+    # Ray Data collects results ten times a second, so its default of 2 would stall a quick stage.
+    context._max_num_blocks_in_streaming_gen_buffer = 8
     context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
         object_store_memory=threads * _UNREAD_BYTES_PER_THREAD
     )
     return dataset.map_batches(
         _Actor,
         fn_constructor_args=(cloudpickle.dumps(factory), slot),
-        batch_size=None,
+        batch_size=1,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(
             size=actors,
             max_concurrent_calls_per_actor=slot.cores,
-            max_tasks_in_flight_per_actor=2 * slot.cores,
+            max_tasks_in_flight_per_actor=3 * slot.cores,
             enable_true_multi_threading=True,
         ),
         num_cpus=placement.cpus,
@@ -98,16 +103,15 @@ class _Actor:
         self._stage: Stage | None = None
         self._loading = threading.Lock()
 
-    def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
-        """Yield one row per batch, failed or not: Ray matches a retry's rows up by position."""
-        for row in block["payload"]:
-            result: dict[str, bytes] | Failure
-            try:
-                tables = self._loaded()(_unpack(row.as_py()))
-                result = {name: _pack(table) for name, table in tables.items()}
-            except Exception as error:
-                result = Failure.of(error)
-            yield _block([cloudpickle.dumps(result)])
+    def __call__(self, row: pa.Table) -> pa.Table:
+        """Return one row, failed or not: Ray matches a retry's rows up by position."""
+        result: dict[str, bytes] | Failure
+        try:
+            tables = self._loaded()(_unpack(row["payload"][0].as_py()))
+            result = {name: _pack(table) for name, table in tables.items()}
+        except Exception as error:
+            result = Failure.of(error)
+        return _block([cloudpickle.dumps(result)])
 
     def _loaded(self) -> Stage:
         # Not in __init__, where a factory that crashes would restart the actor for ever.
