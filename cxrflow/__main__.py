@@ -1,0 +1,5 @@
+"""``python -m cxrflow``."""
+
+from cxrflow.cli import main
+
+main()

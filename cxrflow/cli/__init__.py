@@ -1,0 +1,22 @@
+"""The command line: parse, call the Python API, print."""
+
+import os
+import sys
+
+from cxrflow.errors import CxrflowError
+
+
+def main() -> None:
+    from cxrflow.cli.commands import app
+
+    # Lance logs every retried commit, which is routine when jobs share a store.
+    os.environ.setdefault("LANCE_LOG", "error")
+    try:
+        app(prog_name="cxrflow")
+    except (CxrflowError, OSError) as error:
+        if os.environ.get("CXRFLOW_TRACEBACK"):
+            raise
+        from cxrflow.cli.printing import printable
+
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,94 @@
+"""What the commands that only read print."""
+
+from typing import TYPE_CHECKING, Any
+
+from cxrflow.cli.printing import Output, percent
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from cxrflow.workflows.ablate import Ablation
+
+_MOST_ROWS = 1_000
+_RATES = ("specificity", "sensitivity", "macro_f1", "one_vs_rest_accuracy", "accuracy")
+
+
+def rows(out: Output, table: "pa.Table") -> None:
+    shown = table.slice(0, _MOST_ROWS)
+    out.table(table.column_names, zip(*(c.to_pylist() for c in shown.columns), strict=True))
+    if len(table) > len(shown):
+        out.line(f"... {len(table):,} rows in all; --out FILE or --json gives every one.")
+
+
+def image(out: Output, found: dict[str, Any]) -> None:
+    out.line(f"Image {found['image_id']}")
+    if found["image"] is not None:
+        out.line(", ".join(f"{k} {v}" for k, v in found["image"].items() if v is not None))
+    if found["features"]:
+        out.line(f"Features: {', '.join(found['features'])}")
+    for title, section in found.items():
+        if title != "features" and isinstance(section, list):
+            _section(out, title.replace("_", " ").capitalize(), section)
+
+
+def status(out: Output, found: dict[str, Any]) -> None:
+    out.line(f"Store {found['store']}")
+    _section(out, "Datasets", found["datasets"])
+    _section(out, "Features", found["feature_sets"])
+    _section(out, "Models", [_model_row(model) for model in found["models"]])
+    _section(out, "Latest runs", [_run_row(run) for run in found["runs"]])
+    if not found["runs"]:
+        out.line("It is empty.")
+        out.next("demo")
+
+
+def ablations(out: Output, studies: list["Ablation"]) -> None:
+    out.table(
+        ["study", "parts", *_RATES, "error_reduction", "gain"],
+        [
+            [row.study, " + ".join(row.parts)]
+            + [percent(row.metrics[rate]) for rate in _RATES]
+            + [percent(row.error_reduction), percent(row.gain)]
+            for row in studies
+        ],
+    )
+    out.line(f"On the {studies[0].metrics['images']:,} test images of the saved fit.")
+
+
+def recipes(out: Output, found: list[dict[str, str]]) -> None:
+    out.table(["recipe", "description"], [(r["name"], r["description"]) for r in found])
+    out.next("recipes", "default")
+
+
+def recipe_text(out: Output, found: list[dict[str, str]]) -> None:
+    out.line(found[0]["toml"].rstrip())
+
+
+def _section(out: Output, title: str, records: list[dict[str, Any]]) -> None:
+    if records:
+        columns = [key for key in records[0] if any(r[key] is not None for r in records)]
+        out.line(f"\n{title}")
+        out.table(columns, [[record[key] for key in columns] for record in records])
+
+
+def _model_row(model: dict[str, Any]) -> dict[str, Any]:
+    notes = {
+        f"trained on old labels ({model['changed_labels']:,} changed)": model["changed_labels"],
+        "predates the current preprocessing": model["old_preprocessing"],
+        "uncalibrated": not model["calibrated"],
+    }
+    return {
+        **{key: model[key] for key in ("model", "dataset", "recipe")},
+        **{key: percent(model[key]) for key in ("accuracy", "macro_f1")},
+        "created (UTC)": f"{model['created']:%Y-%m-%d %H:%M}",
+        "notes": "; ".join(note for note, applies in notes.items() if applies) or None,
+    }
+
+
+def _run_row(run: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "started (UTC)": f"{run['started']:%Y-%m-%d %H:%M:%S}",
+        **{key: run[key] for key in ("command", "status", "engine")},
+        "seconds": run["ended"] and round((run["ended"] - run["started"]).total_seconds(), 1),
+        "outcome": run["error"][:80] if run["error"] else run["result"],
+    }

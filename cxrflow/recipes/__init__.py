@@ -1,0 +1,1 @@
+"""Recipes: what a model is made of, as checked data."""

@@ -1,0 +1,73 @@
+"""Arrays in and out of Arrow columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from cxrflow.errors import CxrflowError
+from cxrflow.store.table import Table
+
+
+def to_column(array: np.ndarray, kind: pa.DataType) -> pa.Array:
+    """One row for each item of ``array``, as raw bytes or as a list of floats."""
+    array = np.ascontiguousarray(array)
+    if pa.types.is_fixed_size_binary(kind):
+        return pa.Array.from_buffers(kind, len(array), [None, pa.py_buffer(array)])
+    values = pa.array(array.astype(np.float32, copy=False).ravel())
+    return pa.FixedSizeListArray.from_arrays(values, array.shape[1]).cast(kind)
+
+
+def to_array(column: pa.ChunkedArray, shape: tuple[int, ...], dtype: str = "float32") -> np.ndarray:
+    """The inverse of ``to_column``: (rows, *shape). It may be a read-only view."""
+    whole = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if not len(whole):
+        return np.empty((0, *shape), dtype)
+    if pa.types.is_fixed_size_binary(whole.type):
+        width = whole.type.byte_width
+        data = whole.buffers()[1].slice(whole.offset * width, len(whole) * width)
+        return np.frombuffer(data, dtype).reshape(len(whole), *shape)
+    return whole.flatten().to_numpy().reshape(len(whole), *shape)
+
+
+@dataclass(frozen=True)
+class Column:
+    """Where a per-image table keeps its array, and what one row of it is."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+
+    def of(self, rows: pa.Table) -> np.ndarray:
+        return to_array(rows[self.name], self.shape, self.dtype)
+
+
+class StoredRows:
+    """The arrays of some images, read from a table only as they are indexed."""
+
+    _READ_BYTES = 32 << 20
+
+    def __init__(self, table: Table, column: Column, ids: Sequence[str]) -> None:
+        self._table, self._column = table, column
+        self._ids = pa.array(ids, pa.string())
+        self.shape = (len(ids), *column.shape)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        ids = self._ids.take(rows)
+        out = np.empty((len(ids), *self._column.shape), self._column.dtype)
+        step = min(2_000, max(1, self._READ_BYTES // max(1, out[:1].nbytes)))
+        for start in range(0, len(ids), step):
+            some = ids.slice(start, step)
+            found = self._table.find(some, ["image_id", self._column.name])
+            if found["image_id"].null_count:
+                missing = some.filter(found["image_id"].is_null().combine_chunks())[0]
+                raise CxrflowError(
+                    f"No row is stored for image {missing} in {self._table.spec.name}. "
+                    "Extract or score its file first."
+                )
+            out[start : start + step] = self._column.of(found)
+        return out
+
+    def load(self) -> np.ndarray:
+        return self[np.arange(self.shape[0])]

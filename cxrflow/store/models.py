@@ -1,0 +1,54 @@
+"""Model names and versions."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow.compute as pc
+
+from cxrflow.errors import CxrflowError
+from cxrflow.store.directory import Store
+from cxrflow.store.schemas import MODEL_NAMES, MODELS
+from cxrflow.store.table import matching
+
+
+def check_model_name(name: str) -> None:
+    if not re.fullmatch(r"\w[\w .+-]{0,99}", name):
+        raise CxrflowError(
+            f"{name!r} cannot name a model. Give --name up to 100 letters, digits, spaces and "
+            "_ . + -, starting with a letter or digit; the @version is added for you."
+        )
+
+
+def find_model(store: Store, reference: str) -> dict[str, Any]:
+    """The row of ``NAME@N``, or of the model last trained under ``NAME``."""
+    store.require()
+    pointer = store[MODEL_NAMES].row(name=reference)
+    row = store[MODELS].row(model=pointer["model"] if pointer else reference)
+    if row is not None:
+        return row
+    known = store[MODELS].read(columns=["model"])["model"].to_pylist()
+    if not known:
+        raise CxrflowError(
+            f"There is no model {reference!r}: this store has none yet. "
+            "Train one with `cxrflow run FOLDER --name NAME`."
+        )
+    nearest = difflib.get_close_matches(reference, known, n=5, cutoff=0)
+    raise CxrflowError(
+        f"There is no model {reference!r}. Use one of {', '.join(nearest)}; "
+        "`cxrflow status` lists them all."
+    )
+
+
+def publish_model(store: Store, name: str, row: Mapping[str, Any]) -> dict[str, Any]:
+    """Give ``row`` the next version of ``name``, unless that name already has the same model."""
+    models = store[MODELS]
+    while True:
+        versions = models.read(matching(name=name))
+        same = versions.filter(matching(training_key=row["training_key"])).to_pylist()
+        if same:
+            store[MODEL_NAMES].upsert([{"name": name, "model": same[0]["model"]}])
+            return same[0]
+        version = (pc.max(versions["version"]).as_py() or 0) + 1
+        models.insert([{**row, "model": f"{name}@{version}", "name": name, "version": version}])

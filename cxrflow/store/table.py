@@ -1,0 +1,182 @@
+"""One primary-keyed Lance table that any number of jobs may write at once."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import lance
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cxrflow.store.schemas import TableSpec
+
+_KEYS_PER_FILTER = 2_000
+_RETRIES, _RETRY_TIME = 200, timedelta(minutes=10)
+_UNINDEXED_ROWS = 2_000
+_SMALL_FRAGMENTS = 32
+_FRAGMENT_BYTES = 64 << 20
+_OLD_VERSION = timedelta(days=1)
+
+NewRows: TypeAlias = pa.Table | Sequence[Mapping[str, Any]]
+
+
+def matching(**values: object) -> pc.Expression:
+    """A filter on equal values. Expressions, unlike filter strings, need no quoting."""
+    condition = None
+    for column, value in values.items():
+        equal = pc.field(column) == value
+        condition = equal if condition is None else condition & equal
+    return condition
+
+
+def open_dataset(path: Path, session: lance.Session) -> lance.LanceDataset | None:
+    """The newest version of a table, or None until its first commit has landed."""
+    if not any(path.glob("_versions/*.manifest")):
+        return None
+    return lance.dataset(path, session=session)
+
+
+class Table:
+    """Reads see the newest version, and a table that was never written reads as empty."""
+
+    def __init__(self, spec: TableSpec, path: Path, session: lance.Session) -> None:
+        self.spec = spec
+        self._path = path
+        self._session = session
+
+    def read(
+        self, where: pc.Expression | None = None, columns: Sequence[str] | None = None
+    ) -> pa.Table:
+        columns = list(columns or self.spec.schema.names)
+        dataset = self._open()
+        if dataset is None:
+            return self.spec.schema.empty_table().select(columns)
+        return dataset.to_table(columns=columns, filter=where)
+
+    def row(self, **values: object) -> dict[str, Any] | None:
+        rows = self.read(matching(**values)).slice(0, 1).to_pylist()
+        return rows[0] if rows else None
+
+    def count(self) -> int:
+        dataset = self._open()
+        return 0 if dataset is None else dataset.count_rows()
+
+    def find(self, keys: Sequence[str] | pa.ChunkedArray, columns: Sequence[str]) -> pa.Table:
+        """A row for each value of the indexed column, in order; all null where there is none."""
+        key = self.spec.index
+        assert key is not None
+        keys = keys if isinstance(keys, pa.ChunkedArray) else pa.array(keys, pa.string())
+        names = list(dict.fromkeys([key, *columns]))
+        distinct = pc.unique(keys).drop_null()
+        if len(distinct) > _KEYS_PER_FILTER and self.count() < 4 * len(distinct):
+            found = self.read(columns=names)
+        else:
+            parts = [self.spec.schema.empty_table().select(names)]
+            parts += [self.read(where, names) for where in _filters(key, distinct)]
+            found = pa.concat_tables(parts)
+        return found.select(list(columns)).take(pc.index_in(keys, found[key].combine_chunks()))
+
+    def insert(self, rows: NewRows) -> None:
+        """Add the rows whose key is not there yet: the first writer of a key wins."""
+        self._merge(rows, replace=False)
+
+    def upsert(self, rows: NewRows) -> None:
+        """Add rows, replacing those that have the same key."""
+        self._merge(rows, replace=True)
+
+    def claim(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """Insert one row and return the row that holds its key, which may be another writer's."""
+        self.insert([row])
+        winner = self.row(**{key: row[key] for key in self.spec.keys})
+        assert winner is not None
+        return winner
+
+    def delete(self, where: pc.Expression) -> None:
+        dataset = self._open()
+        if dataset is not None and dataset.count_rows(where):
+            dataset.delete(where, conflict_retries=_RETRIES, retry_timeout=_RETRY_TIME)
+
+    def delete_keys(self, keys: Sequence[str], within: pc.Expression | None = None) -> None:
+        """Delete by values of the indexed column."""
+        assert self.spec.index is not None
+        for where in _filters(self.spec.index, pa.array(keys, pa.string())):
+            self.delete(where if within is None else where & within)
+
+    def tidy(self) -> None:
+        """Merge small fragments and bring the key index up to date, when either is due."""
+        dataset = self._open()
+        if dataset is None:
+            return
+        # Losing a race to another writer costs nothing: the next job tidies instead.
+        with contextlib.suppress(OSError, RuntimeError):
+            target = self._fragment_rows()
+            small = [f for f in dataset.get_fragments() if f.physical_rows < target // 2]
+            if len(small) >= _SMALL_FRAGMENTS:
+                self._index(dataset, allowed_lag=0)
+                dataset.optimize.compact_files(target_rows_per_fragment=target)
+                dataset.cleanup_old_versions(_OLD_VERSION, error_if_tagged_old_versions=False)
+            else:
+                self._index(dataset, allowed_lag=_UNINDEXED_ROWS)
+
+    def _index(self, dataset: lance.LanceDataset, allowed_lag: int) -> None:
+        if self.spec.index is None:
+            return
+        indices = {index.name: index for index in dataset.describe_indices()}
+        if "key" not in indices:
+            dataset.create_scalar_index(self.spec.index, "BTREE", name="key")
+        elif dataset.count_rows() - indices["key"].num_rows_indexed > allowed_lag:
+            dataset.optimize.optimize_indices(index_names=["key"])
+
+    def _fragment_rows(self) -> int:
+        row_bytes = 256
+        for kind in self.spec.schema.types:
+            if pa.types.is_fixed_size_binary(kind):
+                row_bytes += kind.byte_width
+            elif pa.types.is_fixed_size_list(kind):
+                row_bytes += kind.list_size * kind.value_type.byte_width
+        return _FRAGMENT_BYTES // row_bytes
+
+    def _open(self) -> lance.LanceDataset | None:
+        return open_dataset(self._path, self._session)
+
+    def _create(self) -> lance.LanceDataset:
+        # Lance's own "create" lets the later of two racing writers overwrite the earlier.
+        # A commit that insists on being version 1 fails for the loser instead.
+        empty = lance.LanceOperation.Overwrite(self.spec.schema, [])
+        try:
+            lance.LanceDataset.commit(self._path, empty, read_version=0, max_retries=0)
+        except OSError:
+            if self._open() is None:
+                raise
+        return lance.dataset(self._path, session=self._session)
+
+    def _merge(self, rows: NewRows, *, replace: bool) -> None:
+        if not len(rows):
+            return
+        schema = self.spec.schema
+        if isinstance(rows, pa.Table):
+            table = rows.select(schema.names).cast(schema)
+        else:
+            table = pa.Table.from_pylist(list(rows), schema)
+        dataset = self._open()
+        if dataset is None:
+            dataset = self._create()
+        merge = dataset.merge_insert(self.spec.keys).when_not_matched_insert_all()
+        if replace:
+            merge = merge.when_matched_update_all()
+        merge = merge.conflict_retries(_RETRIES).retry_timeout(_RETRY_TIME)
+        merge.execute(_first_of_each_key(table, self.spec.keys))
+
+
+def _filters(column: str, keys: pa.Array) -> list[pc.Expression]:
+    starts = range(0, len(keys), _KEYS_PER_FILTER)
+    return [pc.field(column).isin(keys.slice(start, _KEYS_PER_FILTER)) for start in starts]
+
+
+def _first_of_each_key(table: pa.Table, keys: list[str]) -> pa.Table:
+    """Lance would store a key twice if one batch repeated it."""
+    numbered = table.select(keys).append_column("row", pa.arange(0, len(table)))
+    first = numbered.group_by(keys, use_threads=False).aggregate([("row", "min")])
+    return table if len(first) == len(table) else table.take(first["row_min"])

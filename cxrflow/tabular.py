@@ -1,0 +1,65 @@
+"""Writing result tables to CSV and Parquet files."""
+
+import json
+import os
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cxrflow.atomic import replacing
+from cxrflow.errors import CxrflowError
+
+
+def output_path(out: str | os.PathLike[str] | None) -> Path | None:
+    """Check a destination before the work that fills it."""
+    if out is None:
+        return None
+    path = Path(out).expanduser()
+    if path.suffix.lower() not in (".csv", ".parquet"):
+        raise CxrflowError(f"Cannot tell the format of {path}. End its name in .csv or .parquet.")
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise CxrflowError(
+            f"Cannot write {path}. Name a file in a folder that exists and is yours."
+        )
+    return path
+
+
+def write_table(table: pa.Table, path: Path) -> None:
+    from pyarrow import csv, parquet
+
+    with replacing(path.resolve()) as file:
+        if path.suffix.lower() == ".parquet":
+            parquet.write_table(table, file)
+        else:
+            names = _inert(pa.array(table.column_names, pa.string())).to_pylist()
+            csv.write_csv(pa.table([_cells(column) for column in table.columns], names), file)
+
+
+def jsonable(value: object) -> str:
+    """The text of a value that JSON has no form for."""
+    return value.hex() if isinstance(value, bytes) else str(value)
+
+
+def _cells(column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
+    kind = column.type
+    if pa.types.is_string(kind):
+        return _inert(column)
+    numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+    if numeric or pa.types.is_boolean(kind) or pa.types.is_timestamp(kind):
+        return column
+    nested = pa.types.is_nested(kind)
+    texts = [
+        None
+        if value is None
+        else json.dumps(value, default=jsonable)
+        if nested
+        else jsonable(value)
+        for value in column.to_pylist()
+    ]
+    return _inert(pa.array(texts, pa.string()))
+
+
+def _inert(texts: pa.ChunkedArray | pa.Array) -> pa.ChunkedArray | pa.Array:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    return pc.replace_substring_regex(texts, r"^(\s*[=+@-]|[\t\r])", r"'\1")

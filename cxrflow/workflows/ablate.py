@@ -1,0 +1,101 @@
+"""What each part of a model adds, measured on its test part from stored rows alone."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from cxrflow.datasets.splits import inner_folds
+from cxrflow.evaluation.metrics import classification_metrics
+from cxrflow.heads.fusion import fuse
+from cxrflow.recipes.spec import SVM, Codebook
+from cxrflow.store.directory import Store
+from cxrflow.store.models import find_model
+from cxrflow.workflows.manifest import Manifest, settings_of
+from cxrflow.workflows.splitting import saved_fit
+
+_MOST_SCALES = 5
+
+
+@dataclass(frozen=True)
+class Ablation:
+    """``study`` is ``member``, ``network``, ``added`` or ``scales``.
+
+    As networks are ``added``, ``error_reduction`` is the share of the previous row's mean
+    one-against-rest error that went, and ``gain`` is the rise in plain accuracy.
+    """
+
+    study: str
+    parts: list[str]
+    metrics: dict[str, Any]
+    error_reduction: float | None = None
+    gain: float | None = None
+
+
+@dataclass(frozen=True)
+class _Part:
+    ids: list[str]
+    labels: np.ndarray
+    groups: np.ndarray
+
+
+def ablate(store: Store, reference: str) -> list[Ablation]:
+    model = Manifest.load(store, find_model(store, reference)["manifest"])
+    members, fit = model.recipe.members, saved_fit(store, model.split)
+    train, test = _part(model, fit, "train"), _part(model, fit, "test")
+    scores = {name: model.scores(name).rows(store, test.ids).load() for name in members}
+
+    def measure(networks: Sequence[str] = (), member: str | None = None) -> dict[str, Any]:
+        chosen = [n for n, m in members.items() if n == member or m.network in networks]
+        fused = fuse([scores[n] for n in chosen], [members[n].weight for n in chosen])
+        return classification_metrics(test.labels, fused.argmax(axis=1), model.classes)
+
+    rows = [Ablation("member", [name], measure(member=name)) for name in members]
+    networks = list(model.recipe.networks)
+    if len(members) > len(networks):
+        rows += [Ablation("network", [network], measure([network])) for network in networks]
+    for count in range(2, len(networks) + 1):
+        before, after = measure(networks[: count - 1]), measure(networks[:count])
+        error, left = 1 - before["one_vs_rest_accuracy"], 1 - after["one_vs_rest_accuracy"]
+        reduction, gain = (
+            1 - left / error if error else None,
+            after["accuracy"] - before["accuracy"],
+        )
+        rows.append(Ablation("added", networks[:count], after, reduction, gain))
+    for name in members:
+        rows += _scale_subsets(store, model, name, train, test)
+    return rows
+
+
+def _part(model: Manifest, fit: list[dict[str, Any]], part: str) -> _Part:
+    rows = [row for row in fit if row["part"] == part and row["label"] is not None]
+    labels = np.array([model.classes.index(row["label"]) for row in rows])
+    return _Part([row["image_id"] for row in rows], labels, np.array([r["group_id"] for r in rows]))
+
+
+def _scale_subsets(
+    store: Store, model: Manifest, name: str, train: _Part, test: _Part
+) -> Iterator[Ablation]:
+    """Fit the member's head again on each subset of its stored histograms."""
+    from cxrflow import heads
+
+    member, seed = model.recipe.members[name], model.protocol.seed
+    if not isinstance(member.encoder, Codebook) or len(member.encoder.scales) < 2:
+        return
+    scales = member.encoder.scales
+    known, unknown = (model.vectors(name).rows(store, part.ids).load() for part in (train, test))
+    scale_of = np.repeat(scales, member.encoder.words)
+    folds = inner_folds(train.labels, train.groups, model.recipe.inner_folds, seed)
+    counts = range(1, len(scales) + 1) if len(scales) <= _MOST_SCALES else (1, len(scales))
+    for subset in (subset for count in counts for subset in combinations(scales, count)):
+        columns = np.isin(scale_of, subset)
+        head = (
+            heads.KernelSVM(**settings_of(member.head), seed=seed)
+            if isinstance(member.head, SVM)
+            else heads.DictionaryClassifier(**settings_of(member.head))
+        )
+        predicted = head.fit(known[:, columns], train.labels, folds).predict(unknown[:, columns])
+        metrics = classification_metrics(test.labels, predicted, model.classes)
+        yield Ablation("scales", [f"{name} {scale}x{scale}" for scale in subset], metrics)

@@ -1,0 +1,50 @@
+"""Pretrained weights, kept in the store by hash so that a change on the hub alters nothing."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from cxrflow.errors import CxrflowError
+from cxrflow.hashing import content_hash
+from cxrflow.nets.specs import Tap, canonical_name, read_config
+from cxrflow.store import schemas
+from cxrflow.store.directory import Store
+from cxrflow.workflows import steps
+from cxrflow.workflows.job import Job
+
+
+@dataclass(frozen=True)
+class Backbone:
+    name: str
+    """As the user wrote it; with a local file, the start of that file's hash is added."""
+    weights: str
+    size: int
+
+
+def stored_backbone(job: Job, backbone: str, file: str | None = None) -> Backbone:
+    """Fetch a backbone's weights, or read them from ``file``, unless the store has them."""
+    path = None if file is None else Path(file).expanduser()
+    if path is not None and not path.is_file():
+        raise CxrflowError(f"The weights file {path} does not exist. Check the path.")
+    suffix = "" if path is None else f"-{content_hash(path.read_bytes())[:12]}"
+    key, table = canonical_name(backbone) + suffix, job.store[schemas.BACKBONES]
+    row = table.row(backbone=key)
+    if row is None:
+        from cxrflow.nets.weights import fetch_weights
+
+        job.progress.note(f"Loading the weights of {canonical_name(backbone)}")
+        weights = job.store.artifacts.put(fetch_weights(backbone, path))
+        row = table.claim({"backbone": key, "weights": weights})
+    size = read_config(job.store.artifacts.path(row["weights"])).size
+    return Backbone(backbone + suffix, row["weights"], size)
+
+
+def feature_shape(store: Store, weights: str, tap: Tap, size: int) -> tuple[int, ...]:
+    """One image's features. The store remembers it, so that planning a job needs no torch."""
+    key = steps.features_key(weights, tap, size)
+    row = store[schemas.SHAPES].row(features=key)
+    if row is None:
+        from cxrflow.nets import inference
+
+        shape = inference.feature_shape(store.artifacts.path(weights), tap, size)
+        row = store[schemas.SHAPES].claim({"features": key, "shape": list(shape)})
+    return tuple(row["shape"])

@@ -1,0 +1,168 @@
+"""The loop behind every job: find what is pending, run the stage over it, merge the rows."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cxrflow.errors import CxrflowError
+from cxrflow.imaging.formats import DECODER_VERSION, PREPROCESSING_VERSION
+from cxrflow.store import schemas
+from cxrflow.store.schemas import TableSpec
+from cxrflow.workflows import steps
+from cxrflow.workflows.job import Job
+from cxrflow.workflows.stage import OUTCOMES, StagePlan, outcomes, work_batch
+from cxrflow.workflows.steps import Step
+from cxrflow.workflows.threads import single_threaded
+
+BATCH_IMAGES = 16
+_BATCH_WITHOUT_PIXELS = 128
+_COMMIT_ROWS, _COMMIT_BYTES, _COMMIT_SECONDS = 1_000, 256 << 20, 10
+
+RAY_WORTH_PASSES = 50_000
+"""Network passes from which Ray's start-up is a small share of a job."""
+
+
+@dataclass(frozen=True)
+class Work:
+    computed: list[str]
+    """Images that had work pending and now have all that was wanted."""
+    refused: dict[str, str]
+    """Why each image that cannot have it was refused, in this job or an earlier one."""
+
+
+def compute(job: Job, paths: Mapping[str, str], wanted: Sequence[Step], title: str) -> Work:
+    """Store the missing rows of ``wanted`` for the image ids in ``paths``.
+
+    Steps that are needed but not wanted are computed on the way and dropped.
+    """
+    ids = pa.array(list(paths), pa.string())
+    pending, refused = _pending(job, ids, [steps.IMAGES, *wanted])
+    if not pending:
+        return Work([], refused)
+    batches = _batches(ids, pa.array(list(paths.values()), pa.string()), pending)
+    passes = sum(int(mask.sum()) for step, mask in pending.items() if step.is_network)
+    engine = job.engines.pick(large=passes >= RAY_WORTH_PASSES)
+    plan = StagePlan(job.store, job.execution, tuple(pending), frozenset(wanted))
+    commits = _Commits(job, [schemas.FILES, *(s.table for s in [steps.IMAGES, *pending])])
+    wants_gpu = any(step.uses_torch for step in pending)
+    computed = []
+    with (
+        job.progress.count(title, sum(map(len, batches)), "images") as advance,
+        single_threaded(list(pending)) if engine.name == "inline" else nullcontext(),
+        closing(commits),
+    ):
+        for rows in engine.map(plan, batches, wants_gpu=wants_gpu):
+            commits.add(rows)
+            computed += [image for image, error in outcomes(rows) if error is None]
+            refused |= {image: error for image, error in outcomes(rows) if error is not None}
+            advance(len(rows[OUTCOMES]))
+    commits.tidy()
+    return Work(computed, refused)
+
+
+def compute_all(job: Job, paths: Mapping[str, str], wanted: Sequence[Step], title: str) -> None:
+    """``compute`` for work that cannot go on without any of its images."""
+    if refused := compute(job, paths, wanted, title).refused:
+        image, cause = next(iter(refused.items()))
+        raise CxrflowError(
+            f"{len(refused):,} of the dataset's files can no longer be read, such as "
+            f"{paths[image]} ({cause}). Run `cxrflow ingest` on its source again."
+        )
+
+
+def _pending(
+    job: Job, ids: pa.Array, wanted: Sequence[Step]
+) -> tuple[dict[Step, np.ndarray], dict[str, str]]:
+    """A mask over ``ids`` for each step that has work, inputs first; and the known refusals."""
+    images = job.store[schemas.IMAGES].find(ids, ["error", "decoder", "preprocessing"])
+    decoded = _equal(images["decoder"], DECODER_VERSION)
+    decoded &= _equal(images["preprocessing"], PREPROCESSING_VERSION)
+    usable = ~(decoded & images["error"].is_valid().to_numpy())
+    errors = images["error"].filter(~usable).to_pylist()
+    refused = dict(zip(ids.filter(~usable).to_pylist(), errors, strict=True))
+
+    ordered = steps.in_order(wanted)
+    needed = {step: usable & (step in wanted) for step in ordered}
+    for step in reversed(ordered):
+        mask = needed[step]
+        if step == steps.IMAGES:
+            mask &= ~decoded
+        elif mask.any():
+            mask[mask] = ~_stored(job, step, ids.filter(mask))
+        for source in step.inputs:
+            needed[source] |= mask
+    return {step: mask for step, mask in needed.items() if mask.any()}, refused
+
+
+def _stored(job: Job, step: Step, ids: pa.Array) -> np.ndarray:
+    table = job.store[step.table]
+    if _replaces(job, step.table):
+        return _equal(table.find(ids, ["precision"])["precision"], job.execution.precision)
+    return table.find(ids, ["image_id"])["image_id"].is_valid().to_numpy()
+
+
+def _replaces(job: Job, table: TableSpec) -> bool:
+    """Whether the job asked for a precision, so that rows made with another give way."""
+    return job.execution.precision != "auto" and "precision" in table.schema.names
+
+
+def _equal(column: pa.ChunkedArray, value: object) -> np.ndarray:
+    return np.array(pc.equal(column, value).fill_null(False))
+
+
+def _batches(ids: pa.Array, paths: pa.Array, pending: Mapping[Step, np.ndarray]) -> list[pa.Table]:
+    masks = np.stack(list(pending.values()), axis=1)
+    packed = np.packbits(masks, axis=1)
+    _, first, kind = np.unique(
+        packed.view(f"V{packed.shape[1]}").ravel(), return_index=True, return_inverse=True
+    )
+    batches = []
+    for number, example in enumerate(first):
+        lacking = [step for step, lacks in zip(pending, masks[example], strict=True) if lacks]
+        if not lacking:
+            continue
+        alike = kind == number
+        work = work_batch(ids.filter(alike), paths.filter(alike), lacking)
+        heavy = any(step.is_network or step.load is None for step in lacking)
+        size = BATCH_IMAGES if heavy else _BATCH_WITHOUT_PIXELS
+        batches += [work.slice(start, size) for start in range(0, len(work), size)]
+    return batches
+
+
+class _Commits:
+    """Gathers results and merges them a table at a time, inputs before what derives from them."""
+
+    def __init__(self, job: Job, tables: Sequence[TableSpec]) -> None:
+        self._job = job
+        self._tables = {table.name: table for table in tables}
+        self._waiting: list[Mapping[str, pa.Table]] = []
+        self._rows = self._bytes = 0
+        self._since = time.monotonic()
+
+    def add(self, rows: Mapping[str, pa.Table]) -> None:
+        self._waiting.append(rows)
+        self._rows += len(rows[OUTCOMES])
+        self._bytes += sum(table.nbytes for table in rows.values())
+        overdue = time.monotonic() - self._since >= _COMMIT_SECONDS
+        if overdue or self._rows >= _COMMIT_ROWS or self._bytes >= _COMMIT_BYTES:
+            self.close()
+
+    def close(self) -> None:
+        """Commit what is waiting."""
+        waiting, self._waiting = self._waiting, []
+        for name, spec in self._tables.items():
+            if parts := [rows[name] for rows in waiting if name in rows]:
+                table = self._job.store[spec]
+                mutable = spec in (schemas.FILES, schemas.IMAGES) or _replaces(self._job, spec)
+                (table.upsert if mutable else table.insert)(pa.concat_tables(parts))
+        self._rows = self._bytes = 0
+        self._since = time.monotonic()
+
+    def tidy(self) -> None:
+        for spec in self._tables.values():
+            self._job.store[spec].tidy()

@@ -1,0 +1,79 @@
+"""Datasets in the store: their names, their files and the copies among them."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+from cxrflow.datasets.cohort import Member
+from cxrflow.errors import CxrflowError
+from cxrflow.hashing import fingerprint
+from cxrflow.store import schemas
+from cxrflow.store.directory import Store
+from cxrflow.store.table import matching
+from cxrflow.workflows import steps
+
+
+def default_name(store: Store, source: str) -> str:
+    """The source's own name, with a number added if another source has taken it."""
+    taken = store[schemas.DATASETS].read().to_pydict()
+    owners = dict(zip(taken["dataset"], taken["source"], strict=True))
+    base = Path(source).name or "root"
+    names = itertools.chain([base], (f"{base}-{number}" for number in itertools.count(2)))
+    return next(name for name in names if owners.get(name, source) == source)
+
+
+def claim_name(store: Store, source: str, name: str | None) -> str:
+    """Register a dataset. Only a name that the user chose can be shared by several sources."""
+    while True:
+        row = {"dataset": name or default_name(store, source), "source": source}
+        owner = store[schemas.DATASETS].claim(row)
+        if name or owner["source"] == source:
+            return str(owner["dataset"])
+
+
+def require_dataset(store: Store, dataset: str) -> None:
+    store.require()
+    known = store[schemas.DATASETS].read()["dataset"].to_pylist()
+    if dataset not in known:
+        listing = f"Use one of {', '.join(sorted(known))}, or add" if known else "Add"
+        raise CxrflowError(
+            f"There is no dataset {dataset!r}. {listing} one with `cxrflow ingest FOLDER`."
+        )
+
+
+def read_entries(store: Store, dataset: str) -> list[dict[str, Any]]:
+    columns = ["path", "image_id", "findings", "patient_id", "part"]
+    return store[schemas.ENTRIES].read(matching(dataset=dataset), columns).to_pylist()
+
+
+def as_members(entries: list[dict[str, Any]]) -> list[Member]:
+    return [
+        Member(e["image_id"], tuple(e["findings"]), e["patient_id"], e["part"]) for e in entries
+    ]
+
+
+def paths_by_id(entries: list[dict[str, Any]]) -> dict[str, str]:
+    return {entry["image_id"]: entry["path"] for entry in entries}
+
+
+def copies_among(store: Store, ids: list[str]) -> list[tuple[str, str]]:
+    from cxrflow.datasets.copies import find_copies
+
+    pairs = find_copies(steps.IMAGES.rows(store, ids).load())
+    return [(ids[first], ids[second]) for first, second in pairs.tolist()]
+
+
+def dataset_copies(store: Store, dataset: str, members: list[Member]) -> list[tuple[str, str]]:
+    """Pairs of images that are one picture, searched for again only when the images change."""
+    ids = sorted({member.image_id for member in members})
+    row = store[schemas.DATASETS].row(dataset=dataset)
+    assert row is not None
+    images, table = fingerprint(ids), store[schemas.COPIES]
+    if row["copies_of"] == images:
+        stored = table.read(matching(images=images)).to_pylist()
+        return sorted((pair["image_id"], pair["copy_id"]) for pair in stored)
+    pairs = sorted(copies_among(store, ids))
+    table.insert([{"images": images, "image_id": a, "copy_id": b} for a, b in pairs])
+    store[schemas.DATASETS].upsert([row | {"copies_of": images}])
+    table.tidy()
+    return pairs

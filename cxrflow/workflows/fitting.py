@@ -1,0 +1,139 @@
+"""Fit a recipe's encoders and heads on one fit's training part, and score its held-out parts."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from cxrflow.datasets.splits import Fit, inner_folds
+from cxrflow.heads import calibration, fusion
+from cxrflow.recipes.spec import SVM, Codebook, Dictionary, Member, Recipe
+from cxrflow.rows import Rows
+from cxrflow.workflows import manifest
+from cxrflow.workflows.compute import compute_all
+from cxrflow.workflows.job import Job
+from cxrflow.workflows.manifest import Fitted, settings_of
+from cxrflow.workflows.splitting import Split
+
+_ROWS_AT_ONCE = 2_000
+
+
+@dataclass(frozen=True)
+class FitOutcome:
+    """Fused scores (images, classes) of the held-out parts; artifacts only for the saved fit."""
+
+    fitted: dict[str, Fitted]
+    validation: np.ndarray
+    test: np.ndarray
+    temperature: float | None
+
+
+@dataclass(frozen=True)
+class Fitting:
+    job: Job
+    recipe: Recipe
+    split: Split
+    fit: Fit
+    paths: Mapping[str, str]
+    seed: int
+    saved: bool
+    """Whether this fit becomes the model."""
+
+    def run(self, networks: Mapping[str, Fitted]) -> FitOutcome:
+        """``networks`` gives each member its weights."""
+        members, classes = self.recipe.members, self.split.cohort.classes
+        paths = {image: self.paths[image] for image in self.split.ids_in(self.fit)}
+        features = [manifest.features_step(members[n], networks[n]) for n in members]
+        compute_all(self.job, paths, features, "Extracting")
+        fitted = {name: self._with_codebook(members[name], networks[name]) for name in members}
+        vectors = {n: manifest.vectors_step(members[n], fitted[n], len(classes)) for n in members}
+        compute_all(self.job, paths, list(vectors.values()), "Encoding")
+
+        validation, test, held_out = [], [], []
+        for name, member in members.items():
+            train, *others = (
+                vectors[name].rows(self.job.store, self.split.ids(rows))
+                for rows in (self.fit.train, self.fit.validation, self.fit.test)
+            )
+            fitted[name], score, out_of_fold = self._head(name, member, fitted[name], train)
+            validation.append(_score(score, others[0], len(classes)))
+            test.append(_score(score, others[1], len(classes)))
+            held_out.append(out_of_fold)
+        fuse = manifest.fusion_of(self.recipe, classes).logits
+        temperature = self._temperature(fuse, validation, held_out) if self.saved else None
+        return FitOutcome(fitted, fuse(validation), fuse(test), temperature)
+
+    def _with_codebook(self, member: Member, fitted: Fitted) -> Fitted:
+        if not isinstance(member.encoder, Codebook):
+            return fitted
+        from cxrflow.heads import BagOfWords
+
+        self.job.progress.note(f"Clustering {member.encoder.words} words for each scale")
+        train = self.split.ids(self.fit.train)
+        words = BagOfWords(**settings_of(member.encoder), seed=self.seed, device=self._device())
+        words.fit(manifest.features_step(member, fitted).rows(self.job.store, train))
+        return replace(fitted, codebook=self.job.store.artifacts.put_arrays(words.to_arrays()))
+
+    def _head(
+        self, name: str, member: Member, fitted: Fitted, train: Rows
+    ) -> tuple[Fitted, Callable[[np.ndarray], np.ndarray], Any]:
+        """The member's artifacts, its scoring function, and its out-of-fold scores if any."""
+        from cxrflow import heads
+
+        artifacts, labels = self.job.store.artifacts, self.split.cohort.labels[self.fit.train]
+        groups = self.split.plan.groups[self.fit.train]
+        folds = inner_folds(labels, groups, self.recipe.inner_folds, self.seed)
+        head: heads.KernelSVM | heads.DictionaryClassifier
+        if isinstance(member.head, SVM):
+            self.job.progress.note(f"Fitting {name} on {len(labels):,} images")
+            head = heads.KernelSVM(**settings_of(member.head), seed=self.seed)
+            head.fit(train, labels, folds)
+        elif isinstance(member.head, Dictionary):
+            head = heads.DictionaryClassifier(**settings_of(member.head), device=self._device())
+            head.fit(train, labels, folds if self._calibrates_out_of_fold() else None)
+            if self.saved:
+                fitted = replace(fitted, atoms=artifacts.put_json(self.split.ids(self.fit.train)))
+        else:
+            from cxrflow.nets.weights import output_layer
+
+            layer = output_layer(artifacts.path(fitted.weights))
+            return fitted, lambda x: fusion.softmax(fusion.linear_scores(x, *layer)), None
+        if self.saved:
+            fitted = replace(fitted, head=artifacts.put_arrays(head.to_arrays()))
+        return fitted, head.class_scores, head.held_out_
+
+    def _calibrates_out_of_fold(self) -> bool:
+        # A fine-tuned network has seen every inner fold, so none of them is held out from it.
+        return self.saved and not len(self.fit.validation) and not self.recipe.fine_tuned
+
+    def _temperature(
+        self, fuse: Callable[..., np.ndarray], validation: list[np.ndarray], held_out: list[Any]
+    ) -> float | None:
+        labels = self.split.cohort.labels
+        if len(self.fit.validation):
+            return calibration.fit_temperature(fuse(validation), labels[self.fit.validation])
+        if not self._calibrates_out_of_fold() or any(member is None for member in held_out):
+            return None
+        rows = reduce(np.intersect1d, [np.sort(member.rows) for member in held_out])
+        scores = [
+            member.scores[np.intersect1d(member.rows, rows, return_indices=True)[1]]
+            for member in held_out
+        ]
+        if not len(rows):
+            return None
+        return calibration.fit_temperature(fuse(scores), labels[self.fit.train[rows]])
+
+    def _device(self) -> str:
+        """Where this process fits. Beside a cluster's GPUs it may have none of its own."""
+        from cxrflow.nets.devices import resolve
+
+        return resolve("cpu" if self.job.execution.device == "cpu" else "auto", "fp32")[0]
+
+
+def _score(score: Callable[[np.ndarray], np.ndarray], vectors: Rows, classes: int) -> np.ndarray:
+    count = vectors.shape[0]
+    starts = range(0, count, _ROWS_AT_ONCE)
+    parts = [score(vectors[np.arange(at, min(at + _ROWS_AT_ONCE, count))]) for at in starts]
+    return np.concatenate([np.empty((0, classes), np.float32), *parts])

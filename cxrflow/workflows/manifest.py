@@ -1,0 +1,106 @@
+"""A model's manifest: all that defines it, and the steps that it scores with."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from cxrflow.datasets.protocol import Protocol
+from cxrflow.errors import CxrflowError
+from cxrflow.imaging.formats import PREPROCESSING_VERSION
+from cxrflow.recipes.spec import SVM, Codebook, Dictionary, Logits, Member, Recipe, Softmax
+from cxrflow.store.directory import Store
+from cxrflow.workflows import steps
+from cxrflow.workflows.steps import Step
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """The artifacts, by hash, that training gave one member."""
+
+    weights: str
+    size: int
+    shape: tuple[int, ...]
+    codebook: str | None = None
+    head: str | None = None
+    atoms: str | None = None
+
+
+def settings_of(part: Codebook | SVM | Dictionary | Softmax) -> dict[str, Any]:
+    """A recipe part as keyword arguments for its estimator."""
+    return part.model_dump(exclude={"kind"})
+
+
+def features_step(member: Member, fitted: Fitted) -> Step:
+    return steps.features(fitted.weights, member.features, fitted.size, fitted.shape)
+
+
+def vectors_step(member: Member, fitted: Fitted, classes: int) -> Step:
+    """What the member's head sees."""
+    features = features_step(member, fitted)
+    if isinstance(member.encoder, Codebook):
+        assert fitted.codebook is not None
+        return steps.histograms(features, settings_of(member.encoder), fitted.codebook)
+    if isinstance(member.encoder, Logits):
+        return steps.logits(features, fitted.weights, classes)
+    return features
+
+
+def scores_step(member: Member, fitted: Fitted, classes: int) -> Step:
+    vectors, settings = vectors_step(member, fitted, classes), settings_of(member.head)
+    if isinstance(member.head, Softmax):
+        return steps.softmax_scores(vectors, fitted.weights, classes)
+    assert fitted.head is not None
+    if isinstance(member.head, SVM):
+        return steps.svm_scores(vectors, settings, fitted.head, classes)
+    assert fitted.atoms is not None
+    return steps.codes(vectors, settings, fitted.head, fitted.atoms, classes)
+
+
+def fusion_of(recipe: Recipe, classes: tuple[str, ...], temperature: float = 1.0) -> steps.Fusion:
+    members = recipe.members.values()
+    of_probabilities = all(isinstance(member.head, Softmax) for member in members)
+    return steps.Fusion(classes, tuple(m.weight for m in members), of_probabilities, temperature)
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    recipe: Recipe
+    classes: tuple[str, ...]
+    fitted: dict[str, Fitted]
+    temperature: float | None
+    """None for a model that had no held-out scores to be calibrated on."""
+    split: str
+    protocol: Protocol
+    metrics: dict[str, Any]
+    fits: list[dict[str, Any]]
+    preprocessing: int
+    versions: dict[str, str]
+
+    @classmethod
+    def load(cls, store: Store, digest: str) -> "Manifest":
+        return cls.model_validate_json(store.artifacts.path(digest).read_bytes())
+
+    def save(self, store: Store) -> str:
+        return store.artifacts.put(self.model_dump_json(indent=1).encode())
+
+    def vectors(self, member: str) -> Step:
+        return vectors_step(self.recipe.members[member], self.fitted[member], len(self.classes))
+
+    def scores(self, member: str) -> Step:
+        return scores_step(self.recipe.members[member], self.fitted[member], len(self.classes))
+
+    def predictions(self) -> Step:
+        if self.preprocessing != PREPROCESSING_VERSION:
+            raise CxrflowError(
+                f"This model was trained on pixels of preprocessing version {self.preprocessing}, "
+                f"and this cxrflow makes version {PREPROCESSING_VERSION}. Train it again."
+            )
+        fusion = fusion_of(self.recipe, self.classes, self.temperature or 1.0)
+        return steps.predictions([self.scores(member) for member in self.recipe.members], fusion)
+
+    def stored_steps(self) -> list[Step]:
+        """What scoring keeps: all but pixels and feature maps, which are large."""
+        derived = steps.in_order([self.predictions()])
+        return [step for step in derived if len(step.column.shape) == 1]

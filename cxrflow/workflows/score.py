@@ -1,0 +1,78 @@
+"""Predict the images of a source that a model has not predicted yet."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cxrflow.store import schemas
+from cxrflow.store.directory import Store
+from cxrflow.store.table import matching
+from cxrflow.tabular import write_table
+from cxrflow.workflows.extract import Counts, compute_files
+from cxrflow.workflows.files import ImageFiles, Source, identify
+from cxrflow.workflows.job import Job
+from cxrflow.workflows.manifest import Manifest
+
+PREDICTED = ["label", "confidence", "probabilities"]
+
+
+@dataclass(frozen=True)
+class ScoreResult(Counts):
+    model: str
+    labels: dict[str, int]
+    """Files predicted as each class."""
+    seen: int
+    """Files whose image the model was trained or validated on."""
+    out: str | None
+
+
+def score(job: Job, source: Source, row: dict[str, Any], out: Path | None) -> ScoreResult:
+    model = Manifest.load(job.store, row["manifest"])
+    files, counts = compute_files(job, identify(job, source), model.stored_steps(), "Scoring")
+    predicted = job.store[model.predictions().table].find(files.rows["image_id"], PREDICTED)
+    table = score_table(row, files, predicted, parts_of(job.store, row))
+    if out is not None:
+        write_table(table, out)
+    job.outcome.update(model=row["model"])
+    labels = {
+        count["values"]: count["counts"] for count in table["label"].value_counts().to_pylist()
+    }
+    return ScoreResult(
+        **vars(counts),
+        model=row["model"],
+        labels={name: labels.get(name, 0) for name in model.classes},
+        seen=len(table.filter(pc.field("part").isin(["train", "validation"]))),
+        out=None if out is None else str(out),
+    )
+
+
+def parts_of(store: Store, row: dict[str, Any]) -> pa.Table:
+    """image_id and part for the images in a model's own split."""
+    saved = matching(split=row["split"], repeat=0, fold=0)
+    return store[schemas.SPLITS].read(saved, ["image_id", "part"]).combine_chunks()
+
+
+def score_table(
+    row: dict[str, Any], files: ImageFiles, predicted: pa.Table, parts: pa.Table
+) -> pa.Table:
+    """A row for every file; ``predicted`` runs parallel to ``files``, null where refused."""
+    ids = files.rows["image_id"]
+    part = parts["part"].take(pc.index_in(ids, parts["image_id"].combine_chunks()))
+    return pa.table(
+        {
+            "path": files.rows["path"],
+            "image_id": ids,
+            "model": pa.repeat(row["model"], len(ids)),
+            "label": predicted["label"],
+            "confidence": predicted["confidence"],
+            **{
+                f"p_{name}": pc.list_element(predicted["probabilities"], index)
+                for index, name in enumerate(row["classes"])
+            },
+            "part": pc.if_else(predicted["label"].is_valid(), part.fill_null("new"), None),
+            "error": files.rows["error"],
+        }
+    )

@@ -1,0 +1,160 @@
+"""The one stage that engines run: decode a batch at most once, then compute its missing steps."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cxrflow.engine.contract import Slot, Stage
+from cxrflow.errors import CxrflowError
+from cxrflow.hardware import keep_freed_memory
+from cxrflow.hashing import content_hash
+from cxrflow.imaging.formats import DECODER_VERSION, PREPROCESSING_VERSION
+from cxrflow.store import schemas
+from cxrflow.store.arrays import to_column
+from cxrflow.store.directory import Store
+from cxrflow.workflows import steps
+from cxrflow.workflows.settings import Execution
+from cxrflow.workflows.steps import Compute, Step, Worker
+
+OUTCOMES = "outcomes"
+"""The part of a stage's result that has every image of the batch, with its error if it has one."""
+
+
+def outcomes(rows: Mapping[str, pa.Table]) -> list[tuple[str, str | None]]:
+    return [(row["image_id"], row["error"]) for row in rows[OUTCOMES].to_pylist()]
+
+
+def work_batch(ids: Sequence[str], paths: Sequence[str], pending: Sequence[Step]) -> pa.Table:
+    """A stage's input: images that all lack the same steps, which are listed inputs first."""
+    batch = pa.table({"image_id": pa.array(ids, "string"), "path": pa.array(paths, "string")})
+    return batch.append_column("steps", pa.repeat(" ".join(s.name for s in pending), len(batch)))
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    """What a worker needs to build the stage. It is all that travels to a Ray actor."""
+
+    store: Store
+    execution: Execution
+    pending: tuple[Step, ...]
+    kept: frozenset[Step]
+
+    def __call__(self, slot: Slot) -> Stage:
+        keep_freed_memory()
+        uses_torch = any(step.uses_torch for step in self.pending)
+        device, precision = self.execution.on(slot.gpu) if uses_torch else ("cpu", "fp32")
+        worker = Worker(self.store, device, precision)
+        loaded = {step: step.load(worker) for step in self.pending if step.load is not None}
+        return _Stage(worker, {step.name: step for step in self.pending}, loaded, self.kept)
+
+
+@dataclass(frozen=True)
+class _Stage:
+    worker: Worker
+    steps: Mapping[str, Step]
+    loaded: Mapping[Step, Compute]
+    kept: frozenset[Step]
+
+    def __call__(self, batch: pa.Table) -> dict[str, pa.Table]:
+        pending = [self.steps[name] for name in batch["steps"][0].as_py().split()]
+        ids = batch["image_id"].to_pylist()
+        rows: dict[Step, pa.Table] = {}
+        out = {}
+        errors: dict[str, str] = {}
+        if from_file := [step for step in pending if step.load is None]:
+            sizes = [step for step in from_file if step != steps.IMAGES]
+            rows, lost, errors = _decode(ids, batch["path"].to_pylist(), sizes)
+            out[schemas.FILES.name] = lost
+        error = pa.array([errors.get(image) for image in ids], pa.string())
+        out[OUTCOMES] = batch.select(["image_id"]).append_column("error", error)
+        if ids := [image for image in ids if image not in errors]:
+            for step in pending:
+                if step.load is not None:
+                    rows[step] = self._compute(step, ids, rows)
+        kept = [step for step in pending if step in self.kept or step == steps.IMAGES]
+        return out | {step.name: rows[step] for step in kept if step in rows}
+
+    def _compute(self, step: Step, ids: list[str], rows: dict[Step, pa.Table]) -> pa.Table:
+        for source in step.inputs:
+            if source not in rows:
+                rows[source] = self._stored(source, ids)
+        given = [rows[source] for source in step.inputs]
+        arrays = [source.column.of(rows[source]) for source in step.inputs]
+        columns = {
+            name: to_column(value, step.table.schema.field(name).type)
+            if isinstance(value, np.ndarray)
+            else value
+            for name, value in self.loaded[step](ids, arrays).items()
+        }
+        precision = [self.worker.precision] * len(ids) if step.is_network else _inherited(given)
+        return pa.table({"image_id": ids, **columns, "precision": precision})
+
+    def _stored(self, step: Step, ids: list[str]) -> pa.Table:
+        names = [n for n in ("precision", step.column.name) if n in step.table.schema.names]
+        found = self.worker.store[step.table].find(ids, names)
+        if found[step.column.name].null_count:
+            raise CxrflowError(f"Rows of {step.name} were removed during the job. Run it again.")
+        return found
+
+
+def _inherited(inputs: list[pa.Table]) -> pa.ChunkedArray:
+    """The precision of the network passes behind each row."""
+    precision = inputs[0]["precision"]
+    for other in inputs[1:]:
+        precision = pc.if_else(pc.equal(precision, other["precision"]), precision, "mixed")
+    return precision
+
+
+def _decode(
+    ids: list[str], paths: list[str], sizes: list[Step]
+) -> tuple[dict[Step, pa.Table], pa.Table, dict[str, str]]:
+    """The rows of each step, ``files`` rows for files that are gone, and the errors by id."""
+    from cxrflow.imaging.decoding import RefusedImage, decode
+    from cxrflow.imaging.resizing import resize
+    from cxrflow.imaging.signature import signature
+
+    sides = {steps.KEPT_SIZE, *(step.column.shape[0] for step in sizes)}
+    resized: dict[int, list[np.ndarray]] = {side: [] for side in sides}
+    decoded, images, lost, errors = [], [], [], {}
+    for image_id, path in zip(ids, paths, strict=True):
+        row: dict[str, Any] = {
+            "image_id": image_id,
+            "decoder": DECODER_VERSION,
+            "preprocessing": PREPROCESSING_VERSION,
+        }
+        try:
+            image = decode(_read_unchanged(path, image_id))
+        except OSError as error:
+            errors[image_id] = f"unreadable: {error.strerror or error}"
+            lost.append({"path": path, "error": errors[image_id]})
+            continue
+        except RefusedImage as error:
+            errors[image_id] = str(error)
+            images.append(row | {"error": errors[image_id]})
+            continue
+        for side in sides:
+            resized[side].append(resize(image.pixels, side))
+        height, width = image.pixels.shape
+        row |= {"width": width, "height": height, "format": image.format, **image.tags}
+        row |= {"bit_depth": image.bit_depth, "signature": signature(resized[steps.KEPT_SIZE][-1])}
+        images.append(row)
+        decoded.append(image_id)
+
+    rows = {steps.IMAGES: pa.Table.from_pylist(images, schemas.IMAGES.schema)}
+    for step in sizes if decoded else ():
+        stacked = np.stack(resized[step.column.shape[0]])
+        column = to_column(stacked, step.table.schema.field("pixels").type)
+        rows[step] = pa.table({"image_id": decoded, "pixels": column})
+    return rows, pa.Table.from_pylist(lost, schemas.FILES.schema), errors
+
+
+def _read_unchanged(path: str, image_id: str) -> bytes:
+    data = Path(path).read_bytes()
+    if content_hash(data) != image_id:
+        raise OSError("the file has changed since it was listed")
+    return data

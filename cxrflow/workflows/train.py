@@ -1,0 +1,213 @@
+"""Train a recipe on a dataset under a protocol, and publish the first fit as a model."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from cxrflow.datasets.protocol import Protocol
+from cxrflow.datasets.splits import Fit
+from cxrflow.evaluation.metrics import classification_metrics, mean_metrics
+from cxrflow.hashing import fingerprint
+from cxrflow.imaging.formats import PREPROCESSING_VERSION
+from cxrflow.store import schemas
+from cxrflow.store.models import publish_model
+from cxrflow.store.runs import now
+from cxrflow.workflows import datasets, steps
+from cxrflow.workflows.backbones import feature_shape
+from cxrflow.workflows.blueprint import Blueprint, Request
+from cxrflow.workflows.compute import compute, compute_all
+from cxrflow.workflows.finetune import Labelled, Training, fine_tune
+from cxrflow.workflows.fitting import FitOutcome, Fitting
+from cxrflow.workflows.ingest import IngestResult, Preview
+from cxrflow.workflows.job import Job
+from cxrflow.workflows.manifest import Fitted, Manifest
+from cxrflow.workflows.splitting import PARTS, Split, make_split, try_split
+
+_LIBRARIES = ("cxrflow", "numpy", "pillow", "scikit-learn", "timm", "torch")
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    model: str
+    dataset: str
+    recipe: str
+    classes: tuple[str, ...]
+    metrics: dict[str, Any]
+    """On the test part; with several fits, their means."""
+    fits: list[dict[str, Any]]
+    protocol: Protocol
+    calibrated: bool
+    reused: bool
+    """The store already held a model with these settings, images, labels and split."""
+    left_out: dict[str, int]
+    without_patient: dict[str, int]
+    """Images of each class whose patient is unknown, so that leakage is unchecked."""
+    ingest: IngestResult | None = None
+
+
+def preview(job: Job, blueprint: Blueprint, protocol: Protocol) -> Preview:
+    """For a dataset about to be ingested: fail early, and cache training sizes from its decode."""
+
+    def look(dataset: str, entries: list[dict[str, Any]]) -> list[steps.Step]:
+        members, share = datasets.as_members(entries), blueprint.recipe.validation_share
+        cohort = try_split(job.store, dataset, members, protocol, share)
+        # When only some images will be trained on, caching all could cost far more than it saves.
+        partial = protocol.max_per_class or len(cohort.left_out) > len(cohort.ids) // 10
+        return [] if partial else [steps.pixels(size) for size in blueprint.sizes.values()]
+
+    return look
+
+
+def train(
+    job: Job, dataset: str, request: Request, blueprint: Blueprint, protocol: Protocol
+) -> TrainResult:
+    store, recipe = job.store, blueprint.recipe
+    entries = datasets.read_entries(store, dataset)
+    paths, members = datasets.paths_by_id(entries), datasets.as_members(entries)
+    split = make_split(
+        store, dataset, members, protocol, recipe.validation_share, blueprint.inherited
+    )
+    key = fingerprint(
+        dataset, blueprint.settings(), split.name(), protocol.seed, PREPROCESSING_VERSION
+    )
+    row = store[schemas.MODELS].row(training_key=key)
+    reused = row is not None
+    if row is None:
+        row = _fit_model(job, blueprint, split, paths, protocol) | {"training_key": key}
+    model = Manifest.load(store, row["manifest"])
+    compute(job, paths, model.stored_steps(), "Predicting")
+
+    name = request.name or re.sub(r"[^\w .+-]", "_", dataset).lstrip(" .+-")[:100] or "model"
+    made = {"dataset": dataset, "recipe": request.recipe_name, "run_id": job.run_id}
+    row = publish_model(store, name, row | made | {"created": now()})
+    # A job beside this one may have published the same training first, and then its fit stands.
+    model = Manifest.load(store, row["manifest"])
+    job.outcome.update(dataset=dataset, model=row["model"])
+    return TrainResult(
+        model=row["model"],
+        dataset=dataset,
+        recipe=request.recipe_name,
+        classes=model.classes,
+        metrics=model.metrics,
+        fits=model.fits,
+        protocol=protocol,
+        calibrated=row["calibrated"],
+        reused=reused,
+        left_out=split.left_out(),
+        without_patient=split.without_patient(),
+    )
+
+
+def _fit_model(
+    job: Job, blueprint: Blueprint, split: Split, paths: Mapping[str, str], protocol: Protocol
+) -> dict[str, Any]:
+    """Run every fit, store what the first one made, and return the model's row."""
+    recipe, fits = blueprint.recipe, split.plan.fits
+    trainings = [_trainings(job, blueprint, split, fit, protocol.seed) for fit in fits]
+    if recipe.fine_tuned:
+        used = {image: paths[image] for fit in fits for image in split.ids_in(fit)}
+        sizes = [steps.pixels(size) for size in blueprint.sizes.values()]
+        compute_all(job, used, sizes, "Decoding")
+        fine_tune(job, [training for of_fit in trainings for training in of_fit.values()])
+
+    outcomes, records = [], []
+    for number, (fit, tuned) in enumerate(zip(fits, trainings, strict=True), 1):
+        fitting = Fitting(job, recipe, split, fit, paths, protocol.seed, saved=number == 1)
+        outcomes.append(fitting.run(_networks(job, blueprint, tuned)))
+        records.append(_record(split, fit, outcomes[-1]))
+        if len(fits) > 1:
+            accuracy = records[-1]["metrics"]["accuracy"]
+            job.progress.note(f"Fit {number} of {len(fits)}: test accuracy {accuracy:.1%}")
+
+    model = Manifest(
+        recipe=recipe,
+        classes=split.cohort.classes,
+        fitted=outcomes[0].fitted,
+        temperature=outcomes[0].temperature,
+        split=split.name(),
+        protocol=protocol,
+        metrics=mean_metrics([record["metrics"] for record in records]),
+        fits=records,
+        preprocessing=PREPROCESSING_VERSION,
+        versions={library: version(library) for library in _LIBRARIES},
+    )
+    split.save(job.store, model.split)
+    return {
+        "classes": model.classes,
+        "accuracy": model.metrics["accuracy"],
+        "macro_f1": model.metrics["macro_f1"],
+        "calibrated": model.temperature is not None,
+        "preprocessing": model.preprocessing,
+        "manifest": model.save(job.store),
+        "split": model.split,
+        "predictions_table": model.predictions().name,
+        "members": [
+            {
+                "member": m,
+                "features_table": model.vectors(m).name,
+                "scores_table": model.scores(m).name,
+            }
+            for m in recipe.members
+        ],
+        "trainings": [
+            {"network": network, "repeat": fit.repeat, "fold": fit.fold, "training": training.key}
+            for fit, of_fit in zip(fits, trainings, strict=True)
+            for network, training in of_fit.items()
+        ],
+    }
+
+
+def _trainings(
+    job: Job, blueprint: Blueprint, split: Split, fit: Fit, seed: int
+) -> dict[str, Training]:
+    def labelled(rows: np.ndarray) -> Labelled:
+        return split.ids(rows), split.cohort.labels[rows].tolist()
+
+    which = f" (fit {fit.repeat + fit.fold + 1})" if len(split.plan.fits) > 1 else ""
+    return {
+        name: Training(
+            network=name,
+            title=name + which,
+            store=job.store,
+            execution=job.execution,
+            base=blueprint.bases[name],
+            schedule=schedule,
+            size=blueprint.sizes[name],
+            stem_kernel=blueprint.recipe.networks[name].stem_kernel,
+            classes=len(split.cohort.classes),
+            seed=seed,
+            train=labelled(fit.train),
+            validation=labelled(fit.validation),
+        )
+        for name, schedule in blueprint.recipe.fine_tuned.items()
+    }
+
+
+def _networks(job: Job, blueprint: Blueprint, tuned: Mapping[str, Training]) -> dict[str, Fitted]:
+    """Each member's network, fine-tuned or frozen."""
+    networks = {}
+    for name, member in blueprint.recipe.members.items():
+        network, size = member.network, blueprint.sizes[member.network]
+        weights = tuned[network].weights() if network in tuned else blueprint.bases[network]
+        assert weights is not None
+        shape = feature_shape(job.store, weights, member.features, size)
+        networks[name] = Fitted(weights, size, shape)
+    return networks
+
+
+def _record(split: Split, fit: Fit, outcome: FitOutcome) -> dict[str, Any]:
+    def measure(rows: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
+        truth = split.cohort.labels[rows]
+        return classification_metrics(truth, scores.argmax(axis=1), split.cohort.classes)
+
+    return {
+        "repeat": fit.repeat,
+        "fold": fit.fold,
+        "images": {part: len(getattr(fit, part)) for part in PARTS},
+        "metrics": measure(fit.test, outcome.test),
+        "validation_accuracy": measure(fit.validation, outcome.validation)["accuracy"],
+    }
