@@ -84,7 +84,7 @@ class DictionaryClassifier(Classifier):
     def from_arrays(self, arrays: Mapping[str, np.ndarray]) -> Self:
         self._restore_shared(arrays)
         self.atoms_, self.atom_classes_ = (
-            np.require(arrays["atoms"], None, "CW"),
+            np.require(arrays["atoms"], None, ["C", "W"]),
             arrays["atom_classes"],
         )
         self.whitener_, self.class_matrix_ = arrays["whitener"], arrays["class_matrix"]

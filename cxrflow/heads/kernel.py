@@ -65,6 +65,12 @@ def rbf(
     return np.exp(np.minimum(kernel, 0, out=kernel), out=kernel)
 
 
+def self_kernel(rows: np.ndarray, gamma: float) -> np.ndarray:
+    """The kernel (n, n) of rows with themselves, in float64 throughout, as solvers need it."""
+    exact = rows.astype(np.float64)
+    return rbf(exact, exact, gamma)
+
+
 @dataclass(frozen=True)
 class KernelExpansion:
     """The function `rbf(scaling(X), centres) @ weights + intercepts`."""

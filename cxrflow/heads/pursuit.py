@@ -61,7 +61,7 @@ class Pursuit:
     """A dictionary on a device, with its Gram matrix once that has become worth computing."""
 
     def __init__(self, atoms: np.ndarray, device: str) -> None:
-        self.atoms = torch.from_numpy(np.require(atoms, np.float32, "CW")).to(_device(device))
+        self.atoms = torch.from_numpy(np.require(atoms, np.float32, ["C", "W"])).to(_device(device))
         self.gram: torch.Tensor | None = None
         self._rows_wanted = 0
 

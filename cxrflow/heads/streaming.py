@@ -10,7 +10,7 @@ from scipy.linalg.blas import dsyrk
 from cxrflow.heads.checks import check_candidates, check_count
 from cxrflow.heads.classifier import Classifier
 from cxrflow.heads.folds import DEFAULT_FOLDS, HeldOut, inner_folds, most_accurate
-from cxrflow.heads.kernel import KernelExpansion, fit_scaling, kernel_width, rbf
+from cxrflow.heads.kernel import KernelExpansion, fit_scaling, kernel_width, rbf, self_kernel
 from cxrflow.heads.reading import chunks, read, sample_rows, spans
 
 LANDMARKS = 4096
@@ -52,7 +52,7 @@ class StreamingKernelClassifier(Classifier):
         chosen = sample_rows(len(labels), check_count("landmarks", self.landmarks), self.seed + 1)
         scaling = fit_scaling(X, self.standardize)
         centres = np.concatenate([scaling(read(X, chosen[span])) for span in spans(len(chosen))])
-        centre_kernel = rbf(*[centres.astype(np.float64)] * 2, gamma)
+        centre_kernel = self_kernel(centres, gamma)
         # Taking the typical value off each column keeps the sums of products from cancelling.
         typical = centre_kernel.mean(axis=0)
         penalties = [ridge * max(1 - typical.mean(), 1e-9) for ridge in ridges]

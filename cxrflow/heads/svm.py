@@ -11,7 +11,7 @@ from cxrflow.hardware import usable_cores
 from cxrflow.heads.checks import check_candidates, check_count
 from cxrflow.heads.classifier import Classifier
 from cxrflow.heads.folds import HeldOut, fold_sides, inner_folds, most_accurate
-from cxrflow.heads.kernel import KernelExpansion, fit_scaling, kernel_width, rbf
+from cxrflow.heads.kernel import KernelExpansion, fit_scaling, kernel_width, self_kernel
 from cxrflow.heads.pairwise import fit_pairs, fold_scores, pair_scores
 from cxrflow.heads.reading import chunks, sample_rows
 from cxrflow.heads.streaming import LANDMARKS, StreamingKernelClassifier
@@ -97,10 +97,10 @@ class KernelSVM(Classifier):
     ) -> None:
         gamma = kernel_width(self.gamma, self.gamma_per_dimension, X.shape[1])
         scaling = fit_scaling(X, self.standardize)
-        scaled = np.empty(X.shape)
+        scaled = np.empty(X.shape, np.float32)
         for span, chunk in chunks(X):
             scaled[span] = scaling(chunk)
-        kernel = rbf(scaled, scaled, gamma)
+        kernel = self_kernel(scaled, gamma)
 
         self.C_ = candidates[len(candidates) // 2]
         rows = sample_rows(len(labels), SEARCH_ROWS)
@@ -111,7 +111,7 @@ class KernelSVM(Classifier):
 
         fit = fit_pairs(kernel, labels, self.C_)
         del kernel
-        centres = scaled[fit.support].astype(np.float32)
+        centres = scaled[fit.support]
         self.expansion_ = KernelExpansion(scaling, gamma, centres, fit.weights, fit.intercepts)
 
 
