@@ -60,7 +60,8 @@ class Convolution:
         shape = self.geometry
         bias = bias if bias is None else bias.to(self.dtype)
         settings = (shape.stride, shape.padding, shape.dilation, shape.groups)
-        return self._finish(F.conv2d(self._input(x), weight, bias, *settings), shortcut)
+        with torch.autocast(shape.device, enabled=False):  # which would override a float32 step
+            return self._finish(F.conv2d(self._input(x), weight, bias, *settings), shortcut)
 
     def _fused(self, x: Tensor, weight: Tensor, bias: Any, shortcut: Any) -> Tensor:
         shape = self.geometry

@@ -15,13 +15,30 @@ _RELUS = (F.relu, torch.relu, torch.relu_, "relu", "relu_")
 
 def fuse(graph: fx.Graph, dtype: torch.dtype, *, gradients: bool) -> Callable[[Tensor], Tensor]:
     """A faster function that computes what `graph` does, and its gradients if they are wanted."""
-    for node in graph.find_nodes(op="call_function", target=F.conv2d):
-        _fuse_convolution(node, dtype, gradients)
+    convolutions = graph.find_nodes(op="call_function", target=F.conv2d)
+    exact = [] if gradients else _sensitive(convolutions)
+    for node in convolutions:
+        _fuse_convolution(node, torch.float32 if node in exact else dtype, gradients)
+    if len(exact) == 2 and _sole_user(exact[0]) is exact[1]:
+        del exact[0]  # its result goes on unrounded
+    for node in exact:
+        with graph.inserting_after(node):
+            rounded = graph.call_function(_cast, (node, dtype))
+        node.replace_all_uses_with(rounded, lambda user: user.target is not _cast)
     for node in graph.find_nodes(op="call_function", target=F.linear):
         with graph.inserting_before(node):
             node.update_arg(1, _apply(graph, _cast, node.args[1], dtype))
     _extend_concatenations(graph)
     return compile_graph(graph)
+
+
+def _sensitive(convolutions: list[fx.Node]) -> list[fx.Node]:
+    """The first convolution, and the second if its input is narrow: worth running in float32.
+
+    A radiograph is smooth, so the first filters take small differences of large values, and most
+    of bf16's error arises there: in Inception-V3, 0.004 of cosine.
+    """
+    return [node for node in convolutions[:2] if node.meta["geometry"].input_shape[1] <= 32]
 
 
 def _fuse_convolution(node: fx.Node, dtype: torch.dtype, gradients: bool) -> None:
