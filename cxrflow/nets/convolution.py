@@ -34,7 +34,7 @@ class Convolution:
         shape = self.geometry
         if shape.kernel == shape.input_shape[2:] and shape.groups == 1 and not any(shape.padding):
             return self._product, weight
-        if shape.device != "cpu" or not _HAS_ONEDNN:
+        if shape.device != "cpu" or not (_HAS_ONEDNN and torch.backends.mkldnn.enabled):
             return self._separately, weight
         if not pack:
             return self._differentiably, weight
@@ -67,9 +67,9 @@ class Convolution:
         shape = self.geometry
         fused = torch.ops.mkldnn._convolution_pointwise
         settings = (shape.padding, shape.stride, shape.dilation, shape.groups)
-        x, activation = self._input(x), "relu" if self.relu else "none"
+        x, activation = self._input(x), "relu" if self.relu else None
         if shortcut is None:
-            return fused.default(x, weight, bias, *settings, activation, [], "")
+            return fused.default(x, weight, bias, *settings, activation or "none", [], "")
         bias = bias if bias is None else bias.to(self.dtype)  # this form takes no mixed types
         after = ("add", None, activation, [], None)
         return fused.binary(x, self._input(shortcut), weight, bias, *settings, *after)

@@ -92,6 +92,9 @@ def _read(name: str, file: Path) -> Any:
         raise CxrflowError(
             f"{file} does not fit {name} ({cause}). Name the backbone that it was saved from."
         ) from error
+    # A fused ReLU turns NaN into zero, so the features would not show it.
+    if not all(tensor.sum().isfinite() for tensor in wanted.values()):
+        raise CxrflowError(f"{file} holds weights that are not finite. Use an earlier checkpoint.")
     return backbone
 
 
