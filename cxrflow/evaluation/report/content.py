@@ -1,0 +1,80 @@
+"""Everything a report shows. The page is a pure function of one `Content`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from cxrflow.evaluation.audit import Check
+    from cxrflow.evaluation.metrics import Metrics
+    from cxrflow.evaluation.outcomes import Outcomes
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The report's model minus `model`: metric -> {"difference", "interval"}."""
+
+    model: str
+    differences: dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class ImageSample:
+    """Up to a few hundred images, possibly none.
+
+    `pixels` is uint8 (m, 224, 224), `labels` (m,) indexes the classes and `features` is (m, d).
+    """
+
+    pixels: np.ndarray
+    labels: np.ndarray
+    features: np.ndarray
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """A misread image, uint8 (224, 224), and its heat map already blended, uint8 (224, 224, 3).
+
+    `caption` is the only place where a path or a patient id enters the page.
+    """
+
+    pixels: np.ndarray
+    overlay: np.ndarray | None
+    truth: str
+    predicted: str
+    confidence: float
+    caption: str | None
+
+
+@dataclass(frozen=True)
+class Content:
+    """One evaluation of one model.
+
+    `scope` is a sentence on what was tested and `notes` are its caveats. An empty `audit` was
+    skipped. `by_column` maps column -> value -> metrics. A row of `curves` has network, repeat,
+    fold, epoch, phase, loss, accuracy, validation_loss and validation_accuracy; a row of
+    `ablations` has study, parts, metrics, error_reduction and gain. Rates are fractions of one.
+    """
+
+    model: str
+    dataset: str
+    recipe: str
+    created: datetime
+    scope: str
+    notes: list[str]
+    synthetic: bool
+    metrics: Metrics
+    outcomes: Outcomes
+    audit: list[Check]
+    by_column: dict[str, dict[str, Metrics]]
+    comparisons: list[Comparison]
+    curves: list[dict[str, Any]]
+    ablations: list[dict[str, Any]]
+    sample: ImageSample
+    mistakes: list[Mistake]
+    commands: list[str]
+    recipe_json: str
+    versions: dict[str, str]
