@@ -71,7 +71,7 @@ class Convolution:
         if shortcut is None:
             return fused.default(x, weight, bias, *settings, activation or "none", [], "")
         bias = bias if bias is None else bias.to(self.dtype)  # this form takes no mixed types
-        after = ("add", None, activation, [], None)
+        after: tuple = ("add", None, activation, [], None)
         return fused.binary(x, self._input(shortcut), weight, bias, *settings, *after)
 
     def _differentiably(self, x: Tensor, weight: Tensor, bias: Any, shortcut: Any) -> Tensor:

@@ -61,7 +61,7 @@ def _fuse_convolution(node: fx.Node, dtype: torch.dtype, gradients: bool) -> Non
         _absorb(activation, node)
 
     step = Convolution(node.meta["geometry"], relu, dtype)
-    kernel, weight = step.kernel(weight, pack=not gradients)
+    kernel, weight = step.kernel(weight, pack=not gradients and not is_variable(weight))
     node.target, node.args = kernel, (x, weight, bias, shortcut)
 
 

@@ -65,7 +65,7 @@ class Extractor:
         self._turn: AbstractContextManager = nullcontext()
         if device == "cuda":
             forbid_tf32()
-            self._network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self._network.to(memory_format=torch.channels_last)
             self._turn = threading.Lock()  # threads share the GPU's memory and the batch size
         self._compile(_BATCH[device])
 

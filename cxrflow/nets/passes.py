@@ -1,7 +1,7 @@
 """A network's forward pass while it is being fine-tuned."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -21,6 +21,12 @@ def set_mode(
     for layer in network.backbone.modules():
         if isinstance(layer, _BatchNorm):
             layer.training = trains == "all" and not freeze_batch_norm
+    if network.stem is not None:
+        # A moving average needs some 60 steps to forget its initial variance of 1, far above a new
+        # stem's true one. Until then validation would see a washed-out image, so the first epoch
+        # takes a plain mean.
+        norm: Any = network.stem[1]
+        norm.momentum = 0.1 if norm.num_batches_tracked else None
 
 
 class Logits:

@@ -20,6 +20,7 @@ _SUPPLY_A_FILE = (
     'Supply a local file: --backbone {name}=FILE for extract, or weights = "FILE" on the '
     "recipe's network."
 )
+_FEWEST_CONVOLUTIONS = 6
 # The names under which timm's model files keep the function that renames a foreign checkpoint.
 _RENAMERS = ("checkpoint_filter_fn", "_filter_fn", "_filter_torchvision_pretrained")
 
@@ -45,13 +46,11 @@ def _check_known(name: str) -> None:
 
 
 def _check_convolutional(name: str) -> None:
-    """A CNN, here, is whatever makes a pyramid of channels-first maps with convolutions."""
+    """Transformers have a convolution or three, to cut and merge patches; a CNN has many."""
     with torch.device("meta"):
         backbone = create_backbone(name)
-    strides = {stage["reduction"] for stage in getattr(backbone, "feature_info", [])}
     convolutions = sum(isinstance(module, nn.Conv2d) for module in backbone.modules())
-    channels_first = getattr(backbone, "output_fmt", "NCHW") == "NCHW"
-    if len(strides) < 2 or convolutions <= len(strides) or not channels_first:
+    if convolutions < _FEWEST_CONVOLUTIONS or getattr(backbone, "output_fmt", "NCHW") != "NCHW":
         raise CxrflowError(
             f"{name} is not a convolutional network. Name a timm CNN, like resnet50 or densenet121."
         )

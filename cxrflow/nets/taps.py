@@ -55,7 +55,12 @@ def _outputs(backbone: nn.Module, layers: list[str], images: Tensor) -> list[Ten
     """The outputs of the named layers, with no later layer run."""
     outputs: list[Tensor] = []
 
-    def collect(layer: nn.Module, inputs: Any, output: Tensor) -> None:
+    def collect(layer: nn.Module, inputs: Any, output: Any) -> None:
+        if not isinstance(output, Tensor) or output.ndim != 4:
+            raise CxrflowError(
+                "This backbone's stages do not each give one feature map. "
+                "Use the pooled tap, or another backbone."
+            )
         outputs.append(output)
         if len(outputs) == len(layers):
             raise _Reached

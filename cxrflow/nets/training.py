@@ -10,7 +10,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -96,11 +95,10 @@ class FineTuning:
     def weights(self) -> bytes:
         """The weights file of the network as it is, or at its best if the schedule keeps that."""
         state = self._network.state_dict()
-        if self._best:
-            # A best epoch from before the backbone was unfrozen goes with the base's backbone.
-            base = safetensors.torch.load_file(self._base)
-            state = {name: (self._best if name in self._best else base)[name] for name in state}
-        return dump_network(self._network.config, state)
+        if self._best and self._best.keys() != self._changed_state().keys():
+            # The best epoch came before the backbone thawed, so it goes with the base's backbone.
+            state |= load_network(self._base).backbone.state_dict(prefix="backbone.")
+        return dump_network(self._network.config, state | self._best)
 
     def checkpoint(self) -> bytes:
         """All that `restore` needs to go on from the end of the latest epoch."""
@@ -222,7 +220,7 @@ class FineTuning:
         plan: list[Batch],
         optimizer: torch.optim.Optimizer | None,
     ) -> tuple[float, float]:
-        """The mean loss and the accuracy over `plan`, with a step a batch if `optimizer` is given."""
+        """The mean loss and the accuracy over `plan`, trained on if `optimizer` is given."""
         totals = torch.zeros(2, dtype=torch.float64, device=self._device)
         for step, (pixels, labels) in enumerate(stream(examples, plan, self._device), 1):
             scores = logits(pixels)
@@ -293,7 +291,7 @@ def _starting_network(base: Path, classes: int, size: int, stem_kernel: int | No
     fine_tuned = parent.config.classes is not None
     if fine_tuned and parent.config.stem_kernel != stem_kernel:
         raise CxrflowError(
-            f"The model to start from has stem kernel {parent.config.stem_kernel}, and this network "
+            f"The model to start from has stem kernel {parent.config.stem_kernel}, and this one "
             f"has {stem_kernel}. Give both the same stem, or start from pretrained weights."
         )
     config = replace(parent.config, size=size, stem_kernel=stem_kernel, classes=classes)
