@@ -5,6 +5,7 @@ from functools import reduce
 from typing import Any, Self
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
@@ -67,14 +68,8 @@ class BagOfWords(TransformerMixin, BaseEstimator):
 
     def transform(self, X: Any) -> np.ndarray:
         """Histograms as float32 (n, len(scales) * words), with the scales in the order given."""
-        check_is_fitted(self)
-        X = self._maps(X)
-        scales, words, channels = self.codebooks_.shape
-        if X.shape[3] != channels:
-            raise InputError(
-                f"The maps have {X.shape[3]} channels, but the words were fitted to {channels}. "
-                "Give maps from the same layer, with channels last."
-            )
+        X = self._queries(X)
+        scales, words, _ = self.codebooks_.shape
         counts = np.zeros((X.shape[0], scales, words), np.float32)
         for span, maps in chunks(X, _IMAGES_PER_READ):
             for part in spans(len(maps), _IMAGES_IN_CACHE):
@@ -86,6 +81,32 @@ class BagOfWords(TransformerMixin, BaseEstimator):
                     np.add.at(counts[span][part, i], (image, nearest), 1)
         return unit_length(counts).reshape(len(counts), scales * words)
 
+    def word_weights(self, X: Any, gradients: Any) -> np.ndarray:
+        """What the words at each place of maps (n, h, w, c) add to a score, as (n, h, w).
+
+        `gradients` (n, len(scales) * words) are the score's, at the maps' histograms. A word
+        weighs what one more count of it would add, and a window shares that among its places.
+        """
+        X = self._queries(X)
+        (scales, words, _), (n, height, width, _) = self.codebooks_.shape, X.shape
+        if np.shape(gradients) != (n, scales * words):
+            raise InputError(
+                f"gradients must have the histograms' shape, {(n, scales * words)}, "
+                f"not {np.shape(gradients)}."
+            )
+        weights = np.zeros((n, height, width))
+        for image, slopes in enumerate(np.reshape(gradients, (n, scales, words))):
+            maps = read(X, np.array([image]))
+            for scale, codebook, slope in zip(self.scales, self.codebooks_, slopes, strict=True):
+                nearest = nearest_words(unit_length(_pool(maps, scale)), codebook)
+                counts = np.bincount(nearest, minlength=words)
+                length = np.linalg.norm(counts)
+                per_count = (slope - counts * (counts @ slope) / length**2) / length
+                windows = per_count[nearest].reshape(height - scale + 1, width - scale + 1)
+                around = sliding_window_view(np.pad(windows, scale - 1), (scale, scale))
+                weights[image] += around.mean(axis=(2, 3))
+        return weights
+
     def to_arrays(self) -> dict[str, np.ndarray]:
         check_is_fitted(self)
         return {"codebooks": self.codebooks_}
@@ -93,6 +114,17 @@ class BagOfWords(TransformerMixin, BaseEstimator):
     def from_arrays(self, arrays: Mapping[str, np.ndarray]) -> Self:
         self.codebooks_ = arrays["codebooks"]
         return self
+
+    def _queries(self, X: Any) -> Rows:
+        """Maps to encode, checked against the fit."""
+        check_is_fitted(self)
+        X, channels = self._maps(X), self.codebooks_.shape[2]
+        if X.shape[3] != channels:
+            raise InputError(
+                f"The maps have {X.shape[3]} channels, but the words were fitted to {channels}. "
+                "Give maps from the same layer, with channels last."
+            )
+        return X
 
     def _maps(self, X: Any) -> Rows:
         """X, checked for its shape against the scales. Values are checked as they are read."""

@@ -65,6 +65,14 @@ def check_atom_numbers(name: str, values: Any, rows: int, atoms: int) -> np.ndar
     return values
 
 
+def check_class_numbers(name: str, values: Any, rows: int, classes: int) -> np.ndarray:
+    """A position among the classes for each row, as int64 (rows,)."""
+    values = check_integers(name, values, rows)
+    if ((values < 0) | (values >= classes)).any():
+        raise InputError(f"{name} must hold class numbers from 0 to {classes - 1}.")
+    return values
+
+
 def check_device(name: Any) -> str:
     """The kind of a device such as "cpu", "cuda" or "cuda:1"."""
     if not re.fullmatch(r"cpu|cuda(:\d+)?", str(name)):

@@ -6,13 +6,25 @@ from typing import Any, Self
 
 import numpy as np
 
-from cxrflow.heads.checks import check_atom_numbers, check_count, check_device, check_positive
+from cxrflow.heads.checks import (
+    check_atom_numbers,
+    check_class_numbers,
+    check_count,
+    check_device,
+    check_positive,
+)
 from cxrflow.heads.classifier import Classifier
 from cxrflow.heads.folds import HeldOut, inner_folds
 from cxrflow.heads.lengths import unit_length
 from cxrflow.heads.pursuit import Pursuit
 from cxrflow.heads.reading import chunks, sample_rows, spans
-from cxrflow.heads.ridge import fit_class_matrix, fit_whitener, leave_out, ridge_code
+from cxrflow.heads.ridge import (
+    fit_class_matrix,
+    fit_whitener,
+    leave_out,
+    ridge_code,
+    surplus_gradient,
+)
 
 # Coding a row costs time in proportion to the atoms, so a larger dictionary holds out fewer rows.
 _HELD_OUT_ROWS_TIMES_ATOMS = 16_000_000
@@ -71,6 +83,29 @@ class DictionaryClassifier(Classifier):
         rows = np.flatnonzero(own_atom >= 0)
         code[rows, own_atom[rows]] = 0
         return code
+
+    def score_gradients(self, X: Any, targets: Any, own_atom: Any = None) -> np.ndarray:
+        """The gradient (n, d) of the lead of the class at position `targets` (n,) for each row.
+
+        The lead is that class's sum less the mean of the others', before the sums are scaled to
+        unit length: after it, a clear winner is at its maximum, where a gradient says nothing.
+        """
+        X, own_atom = self._queries_and_atoms(X, own_atom)
+        classes = len(self.classes_)
+        targets = check_class_numbers("targets", targets, len(X), classes)
+        leads = (classes * np.eye(classes)[targets] - 1) / (classes - 1)
+        gradients = leads @ self.class_matrix_
+        indices, _ = self._pursuit.code(X, self.sparsity, own_atom)
+        for gradient, lead, chosen, own in zip(gradients, leads, indices, own_atom, strict=True):
+            if own >= 0:
+                atom = self.atoms_[own]
+                excess = gradient @ atom - lead[self.atom_classes_[own]]
+                gradient += excess * surplus_gradient(atom, self.whitener_)
+            # Near a row the pursuit picks the same atoms, so its code is a linear fit to them.
+            used = chosen[chosen >= 0]
+            picked = self.atoms_[used].astype(np.float64)
+            gradient += np.linalg.solve(picked @ picked.T, lead[self.atom_classes_[used]]) @ picked
+        return gradients
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         return {

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cxrflow.heads.checks import InputError
+from cxrflow.heads.checks import InputError, check_class_numbers
 
 
 def linear_scores(features: np.ndarray, W: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -23,6 +23,16 @@ def softmax(scores: np.ndarray) -> np.ndarray:
     scores = check_scores(scores)
     powers = np.exp(scores - scores.max(axis=1, keepdims=True))
     return (powers / powers.sum(axis=1, keepdims=True)).astype(np.float32)
+
+
+def log_odds_gradients(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """The gradient (n, classes), at each row of logits, of the log odds of its class in `targets`.
+
+    It points the same way as the probability's, and does not vanish when the model is sure.
+    """
+    logits = check_scores(logits)
+    own = np.eye(logits.shape[1])[check_class_numbers("targets", targets, *logits.shape)]
+    return own - softmax(np.where(own > 0, np.finfo(np.float32).min, logits))
 
 
 def fuse(member_scores: Sequence[np.ndarray], weights: Sequence[float]) -> np.ndarray:

@@ -93,6 +93,13 @@ class KernelExpansion:
             values[span] = kernel @ self.weights + self.intercepts
         return values
 
+    def gradients(self, X: np.ndarray, mix: np.ndarray) -> np.ndarray:
+        """The gradient (n, d) at each row of its values, summed by `mix` (n, outputs)."""
+        scaled = self.scaling(X)
+        pulls = rbf(scaled, self.centres, self.gamma, self._centre_lengths) * (mix @ self.weights.T)
+        towards = pulls @ self.centres - pulls.sum(axis=1, keepdims=True) * scaled
+        return 2 * self.gamma * towards / self.scaling.scale
+
     def to_arrays(self) -> dict[str, np.ndarray]:
         return {
             "mean": self.scaling.mean,

@@ -57,6 +57,14 @@ def pair_scores(decisions: np.ndarray, classes: int) -> np.ndarray:
     return worst
 
 
+def worst_pairs(decisions: np.ndarray, targets: np.ndarray, classes: int) -> np.ndarray:
+    """For each row, the factors (n, pairs) on its decisions that give its target's worst margin."""
+    first, second = np.array(list(combinations(range(classes), 2))).T
+    sides = (targets[:, None] == first).astype(np.float64) - (targets[:, None] == second)
+    worst = np.where(sides != 0, sides * decisions, np.inf).argmin(axis=1)
+    return sides * (np.arange(len(first)) == worst[:, None])
+
+
 def fold_scores(
     kernel: np.ndarray, labels: np.ndarray, held_kernel: np.ndarray, classes: int, C: float
 ) -> np.ndarray:

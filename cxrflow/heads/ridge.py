@@ -55,6 +55,12 @@ def leave_out(
     return shifted, surplus
 
 
+def surplus_gradient(atom: np.ndarray, whitener: np.ndarray) -> np.ndarray:
+    """The gradient (d,), with respect to the signal, of `leave_out`'s t for an atom (d,)."""
+    white = whitener @ atom
+    return white @ whitener / (1 - white @ white)
+
+
 def ridge_code(atoms: np.ndarray, whitener: np.ndarray, signals: np.ndarray) -> np.ndarray:
     """The codes of signals (n, d), float32 (n, m)."""
     solved = signals @ whitener.T @ whitener

@@ -8,11 +8,11 @@ from typing import Any, Self
 import numpy as np
 
 from cxrflow.hardware import usable_cores
-from cxrflow.heads.checks import check_candidates, check_count
+from cxrflow.heads.checks import check_candidates, check_class_numbers, check_count
 from cxrflow.heads.classifier import Classifier
 from cxrflow.heads.folds import HeldOut, fold_sides, inner_folds, most_accurate
 from cxrflow.heads.kernel import KernelExpansion, fit_scaling, kernel_width, self_kernel
-from cxrflow.heads.pairwise import fit_pairs, fold_scores, pair_scores
+from cxrflow.heads.pairwise import fit_pairs, fold_scores, pair_scores, worst_pairs
 from cxrflow.heads.reading import chunks, sample_rows
 from cxrflow.heads.streaming import LANDMARKS, StreamingKernelClassifier
 from cxrflow.rows import Rows
@@ -77,6 +77,14 @@ class KernelSVM(Classifier):
         if self.streams_:
             return values.astype(np.float32)
         return pair_scores(values, len(self.classes_))
+
+    def score_gradients(self, X: Any, targets: Any) -> np.ndarray:
+        """The gradient (n, d) of each row's score for the class at position `targets` (n,)."""
+        X, classes = self._queries(X), len(self.classes_)
+        targets = check_class_numbers("targets", targets, len(X), classes)
+        if self.streams_:
+            return self.expansion_.gradients(X, np.eye(classes)[targets])
+        return self.expansion_.gradients(X, worst_pairs(self.expansion_(X), targets, classes))
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         return {

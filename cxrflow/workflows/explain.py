@@ -1,0 +1,202 @@
+"""Why a model gave one image its label: a heat map, and the training images behind it."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from cxrflow.atomic import replacing
+from cxrflow.errors import CxrflowError
+from cxrflow.imaging.drawing import Picture, Tile, explanation_sheet
+from cxrflow.recipes.spec import Dictionary
+from cxrflow.store import schemas
+from cxrflow.store.directory import Store
+from cxrflow.store.models import find_model
+from cxrflow.store.neighbours import nearest
+from cxrflow.store.table import matching
+from cxrflow.workflows.heat import heat_maps
+from cxrflow.workflows.manifest import Manifest
+from cxrflow.workflows.settings import Execution
+from cxrflow.workflows.steps import Step
+from cxrflow.workflows.subject import Subject, stored_paths
+
+_SHOWN = 6
+_CANDIDATES = 50
+"""Neighbours to fetch, since some may have no picture left to show."""
+
+Kind = Literal["atom", "neighbour"]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    image_id: str
+    label: str
+    """The label that the model was trained with."""
+    path: str | None
+    kind: Kind
+    weight: float
+    """An atom's coefficient in the code of the unit-length features, or a neighbour's cosine."""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    image_id: str
+    model: str
+    label: str
+    """The model's prediction."""
+    confidence: float
+    explained: str
+    """The class that the heat map is for."""
+    peak: tuple[float, float] | None
+    """The hottest place, as shares of the width and height; None if the map is blank."""
+    evidence: list[Evidence]
+    out: str
+
+
+def explain(
+    store: Store,
+    image: str | os.PathLike[str],
+    model: str,
+    *,
+    label: str | None = None,
+    out: Path,
+    execution: Execution,
+) -> Explanation:
+    """Draw into ``out`` why the model scores ``label``, by default the class that it predicts."""
+    row = find_model(store, model)
+    manifest = Manifest.load(store, row["manifest"])
+    if label is not None and label not in manifest.classes:
+        raise CxrflowError(
+            f"{row['model']} has no class {label!r}. Use one of {', '.join(manifest.classes)}."
+        )
+    subject = Subject.find(store, image)
+    out = _destination(out, subject)
+    sizes = sorted({fitted.size for fitted in manifest.fitted.values()})
+    pixels = {size: subject.pixels(size)[None] for size in sizes}
+
+    final, members = manifest.predictions(), manifest.recipe.members
+    coded = [name for name, member in members.items() if isinstance(member.head, Dictionary)]
+    wanted = [final, *map(manifest.vectors, members), *map(manifest.scores, coded)]
+    rows = subject.rows(wanted, execution)
+    [predicted] = rows[final].to_pylist()
+    explained = predicted["label"] if label is None else label
+    number = manifest.classes.index(explained)
+    [heat] = heat_maps(store, manifest, pixels, [number], execution, [subject.image_id])
+
+    training = _training_labels(store, row)
+    kind: Kind = "atom" if coded else "neighbour"
+    if coded:
+        ranked = _atoms(manifest, coded, rows)
+    else:
+        ranked = _neighbours(subject, manifest, rows, list(training))
+    shown = list(islice(_with_pictures(store, ranked, kind, training, sizes), _SHOWN))
+
+    result = Explanation(
+        image_id=subject.image_id,
+        model=row["model"],
+        label=predicted["label"],
+        confidence=predicted["confidence"],
+        explained=explained,
+        peak=_peak(heat),
+        evidence=[evidence for evidence, _ in shown],
+        out=str(out),
+    )
+    notes = [f"Model {result.model}"]
+    if manifest.temperature is None:
+        notes.append("its confidence is not calibrated")
+    if subject.image_id in training:
+        notes.append("it was trained on this image")
+    measure = "coefficient" if coded else "cosine"
+    sheet = explanation_sheet(
+        subject.picture(sizes),
+        heat,
+        [Tile(picture, e.label, f"{measure} {e.weight:.3f}") for e, picture in shown],
+        title=f"{result.confidence:.1%} {result.label}",
+        subtitle="; ".join(notes),
+        heat_caption=f"{'What' if result.peak else 'No place'} raises the score for {explained}",
+        tiles_caption="Training images in its sparse code" if coded else "Nearest training images",
+    )
+    with replacing(out) as file:
+        sheet.save(file, "PNG")
+    return result
+
+
+def _destination(out: Path, subject: Subject) -> Path:
+    path = Path(out).expanduser()
+    if path.suffix.lower() != ".png":
+        raise CxrflowError(f"An explanation is a PNG picture. End the name {path} in .png.")
+    path = path.resolve()
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise CxrflowError(
+            f"Cannot write {path}. Name a file in a folder that exists and is yours."
+        )
+    listed = subject.store[schemas.FILES].row(path=str(path))
+    if subject.is_in(str(path)) or (listed and path.exists()):
+        raise CxrflowError(f"Writing {path} would replace a radiograph. Give --out another name.")
+    return path
+
+
+def _training_labels(store: Store, row: dict[str, Any]) -> dict[str, str]:
+    part = matching(split=row["split"], repeat=0, fold=0, part="train")
+    rows = store[schemas.SPLITS].read(part, ["image_id", "label"])
+    return dict(zip(rows["image_id"].to_pylist(), rows["label"].to_pylist(), strict=True))
+
+
+def _atoms(
+    manifest: Manifest, coded: list[str], rows: Mapping[Step, pa.Table]
+) -> list[tuple[str, float]]:
+    """Atoms with a positive coefficient, largest first, as a weighted mean over dictionaries."""
+    weights = np.array([manifest.recipe.members[name].weight for name in coded])
+    totals: Counter[str] = Counter()
+    for name, share in zip(coded, weights / weights.sum(), strict=True):
+        vectors, [code] = manifest.vectors(name), rows[manifest.scores(name)].to_pylist()
+        length = np.linalg.norm(vectors.column.of(rows[vectors]))
+        for atom, coefficient in zip(code["atom_ids"], code["coefficients"], strict=True):
+            totals[atom] += share * coefficient / length
+    return [(atom, float(total)) for atom, total in totals.most_common() if total > 0]
+
+
+def _neighbours(
+    subject: Subject, manifest: Manifest, rows: Mapping[Step, pa.Table], training: list[str]
+) -> list[tuple[str, float]]:
+    """Training images by their cosine with the image, in the features of the heaviest member."""
+    members = manifest.recipe.members
+    step = manifest.vectors(max(members, key=lambda name: members[name].weight))
+    [vector] = step.column.of(rows[step])
+    found = nearest(
+        subject.store, step.name, vector, _CANDIDATES, without=subject.image_id, among=training
+    )
+    return [(image_id, 1 - distance) for image_id, distance in found]
+
+
+def _with_pictures(
+    store: Store,
+    ranked: list[tuple[str, float]],
+    kind: Kind,
+    training: Mapping[str, str],
+    sizes: list[int],
+) -> Iterator[tuple[Evidence, Picture]]:
+    """Passes over an image that was erased, or whose picture is nowhere to be had."""
+    paths = stored_paths(store, [image_id for image_id, _ in ranked])
+    for image_id, weight in ranked:
+        if image_id not in training or not store[schemas.IMAGES].row(image_id=image_id):
+            continue
+        try:
+            picture = Subject(store, image_id).picture(sizes)
+        except CxrflowError:
+            continue
+        path = min(paths.get(image_id, []), default=None)
+        yield Evidence(image_id, training[image_id], path, kind, weight), picture
+
+
+def _peak(heat: np.ndarray) -> tuple[float, float] | None:
+    if not heat.any():
+        return None
+    down, across = np.unravel_index(heat.argmax(), heat.shape)
+    return float(across + 0.5) / heat.shape[1], float(down + 0.5) / heat.shape[0]
