@@ -10,15 +10,37 @@ from cxrflow.errors import CxrflowError
 
 Metrics = dict[str, Any]
 
-_CLASS_RATES = ("sensitivity", "specificity", "precision", "f1", "one_vs_rest_accuracy")
+_CLASS_RATES = (
+    "sensitivity",
+    "specificity",
+    "false_positive_rate",
+    "precision",
+    "f1",
+    "one_vs_rest_accuracy",
+)
 # Each of these is the mean, over the classes that define it, of a class's rate.
-_MEANS = {
+MEANS = {
     "macro_f1": "f1",
     "balanced_accuracy": "sensitivity",
     "sensitivity": "sensitivity",
     "specificity": "specificity",
+    "false_positive_rate": "false_positive_rate",
+    "precision": "precision",
     "one_vs_rest_accuracy": "one_vs_rest_accuracy",
 }
+
+
+def class_fractions(hits: Any, actual: Any, called: Any, images: Any) -> dict[str, tuple[Any, Any]]:
+    """The numerator and denominator of each rate of a class, from counts or arrays of them."""
+    rejections = images - actual - called + hits
+    return {
+        "sensitivity": (hits, actual),
+        "specificity": (rejections, images - actual),
+        "false_positive_rate": (called - hits, images - actual),
+        "precision": (hits, called),
+        "f1": (2 * hits, actual + called),
+        "one_vs_rest_accuracy": (hits + rejections, images),
+    }
 
 
 def classification_metrics(
@@ -34,19 +56,14 @@ def classification_metrics(
     for index, name in enumerate(classes):
         hits = int(confusion[index, index])
         actual, called = int(confusion[index].sum()), int(confusion[:, index].sum())
-        rejections = images - actual - called + hits
-        per_class[name] = {
-            "images": actual,
-            "sensitivity": _ratio(hits, actual),
-            "specificity": _ratio(rejections, images - actual),
-            "precision": _ratio(hits, called),
-            "f1": _ratio(2 * hits, actual + called),
-            "one_vs_rest_accuracy": _ratio(hits + rejections, images),
+        fractions = class_fractions(hits, actual, called, images)
+        per_class[name] = {"images": actual} | {
+            rate: _ratio(*fractions[rate]) for rate in _CLASS_RATES
         }
     return {
         "images": images,
         "accuracy": _ratio(int(confusion.trace()), images),
-        **{name: _mean(row[rate] for row in per_class.values()) for name, rate in _MEANS.items()},
+        **{name: _mean(row[rate] for row in per_class.values()) for name, rate in MEANS.items()},
         "confusion": confusion.tolist(),
         "per_class": per_class,
     }
@@ -61,7 +78,7 @@ def mean_metrics(fits: Sequence[Metrics]) -> Metrics:
         raise CxrflowError("Metrics are averaged over one fit or more, all with the same classes.")
     accuracies = [fit["accuracy"] for fit in fits if fit["accuracy"] is not None]
     return {
-        **_combine(fits, ("accuracy", *_MEANS)),
+        **_combine(fits, ("accuracy", *MEANS)),
         "accuracy_sd": stdev(accuracies) if len(accuracies) > 1 else None,
         "confusion": np.sum([fit["confusion"] for fit in fits], axis=0).tolist(),
         "per_class": {

@@ -1,0 +1,73 @@
+"""Every metric of a set of outcomes, with the replicates behind its interval."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cxrflow.errors import CxrflowError
+from cxrflow.evaluation.areas import curve_areas
+from cxrflow.evaluation.bootstrap import Bootstrap
+from cxrflow.evaluation.intervals import Spread, mean_spread, rate_spread
+from cxrflow.evaluation.metrics import (
+    MEANS,
+    Metrics,
+    class_fractions,
+    classification_metrics,
+    mean_metrics,
+)
+from cxrflow.evaluation.outcomes import Outcomes
+from cxrflow.evaluation.reliability import calibration_error, log_loss
+
+Spreads = dict[str, Spread | None]
+
+
+@dataclass(frozen=True)
+class Estimates:
+    counted: Metrics  # as mean_metrics gives them
+    overall: Spreads
+    per_class: dict[str, Spreads]
+
+
+def estimate(outcomes: Outcomes, seed: int) -> Estimates:
+    """Outcomes with the same groups get the same weights from one seed, so they can be paired."""
+    if not len(outcomes.truth):
+        raise CxrflowError("There are no test images to measure. Evaluate on more images.")
+    rng = np.random.default_rng(seed)
+    bootstrap = Bootstrap(outcomes, rng)
+    masks = [outcomes.fits == fit for fit in np.unique(outcomes.fits)]
+    counted = mean_metrics(
+        [
+            classification_metrics(outcomes.truth[rows], outcomes.predicted[rows], outcomes.classes)
+            for rows in masks
+        ]
+    )
+
+    identity = np.eye(len(outcomes.classes), dtype=np.int8)
+    actual, called = identity[outcomes.truth], identity[outcomes.predicted]
+    hits, images = actual * called, np.ones_like(actual)
+    rates = {
+        name: bootstrap.ratio(part, whole)
+        for name, (part, whole) in class_fractions(hits, actual, called, images).items()
+    }
+    areas = curve_areas(outcomes, bootstrap)
+    accuracy = bootstrap.ratio(hits.sum(axis=1, keepdims=True), images[:, :1])
+
+    overall: Spreads = {"accuracy": mean_spread(accuracy, counted["accuracy"], rng)}
+    overall |= {name: mean_spread(rates[rate], counted[name], rng) for name, rate in MEANS.items()}
+    overall["sensitivity"] = overall["balanced_accuracy"]
+    for name, figure in areas.items():
+        defined = figure.value[~np.isnan(figure.value)].clip(0, 1)
+        overall[name] = mean_spread(figure, float(defined.mean()) if len(defined) else None, rng)
+    overall["calibration_error"] = calibration_error(outcomes, bootstrap, rng)
+    overall["log_loss"] = log_loss(outcomes, bootstrap, rng)
+    per_class = {
+        label: {name: rate_spread(figure, index, rng) for name, figure in (rates | areas).items()}
+        for index, label in enumerate(outcomes.classes)
+    }
+    for spreads in (overall, *per_class.values()):
+        spreads["false_positive_rate"] = _complement(spreads["specificity"])
+    return Estimates(counted, overall, per_class)
+
+
+def _complement(spread: Spread | None) -> Spread | None:
+    return spread and Spread(1 - spread.value, 1 - spread.upper, 1 - spread.lower)

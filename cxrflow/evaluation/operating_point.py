@@ -1,0 +1,74 @@
+"""A threshold on one class's probability that reaches a target sensitivity."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from cxrflow.errors import CxrflowError
+from cxrflow.evaluation.outcomes import check_probabilities
+
+_ROUNDING = 1e-9  # 1 - 0.9 is a little under a tenth in binary
+
+
+@dataclass(frozen=True)
+class OperatingPoint:
+    """`sensitivity` and `specificity` are as seen on the rows that the threshold was chosen on."""
+
+    label: int
+    target: float
+    threshold: float
+    sensitivity: float
+    specificity: float
+
+
+def choose(
+    truth: np.ndarray, probabilities: np.ndarray, label: int, target: float
+) -> OperatingPoint:
+    """The highest threshold that is expected to reach `target` on new images.
+
+    `truth` (n,) and `probabilities` (n, classes) are of held-out training rows. A new positive
+    falls below the k-th lowest of m positives with probability k / (m + 1), which fixes k.
+    """
+    if not 0 < target < 1:
+        raise CxrflowError(
+            f"The target sensitivity must be above 0 and below 1, such as 0.95, not {target}."
+        )
+    scores = _scores(probabilities, label)
+    if np.shape(truth) != scores.shape:
+        raise CxrflowError(f"A threshold needs one true class for each of the {len(scores)} rows.")
+    positive = np.asarray(truth) == label
+    count, misses = int(positive.sum()), (1 - target) * (1 + _ROUNDING)
+    rank = min(math.floor(misses * (count + 1)), count)
+    if rank < 1:
+        raise CxrflowError(
+            f"A sensitivity of {target:g} needs {max(1, math.ceil(1 / misses) - 1):,} held-out "
+            f"images of the class, and there are {count:,}. Lower the target or train on more."
+        )
+    if positive.all():
+        raise CxrflowError("A threshold needs held-out images of another class. Train on more.")
+    threshold = float(np.sort(scores[positive])[rank - 1])
+    called = scores >= threshold
+    sensitivity, specificity = called[positive].mean(), (~called[~positive]).mean()
+    return OperatingPoint(
+        int(label), float(target), threshold, float(sensitivity), float(specificity)
+    )
+
+
+def decide(probabilities: np.ndarray, point: OperatingPoint) -> np.ndarray:
+    """int (n,): the point's class at or above its threshold, else the likeliest of the others."""
+    called = _scores(probabilities, point.label) >= point.threshold
+    others = np.array(probabilities, np.float64)
+    others[:, point.label] = -1
+    return np.where(called, point.label, others.argmax(axis=1))
+
+
+def _scores(probabilities: np.ndarray, label: int) -> np.ndarray:
+    probabilities = np.asarray(probabilities, np.float64)
+    check_probabilities(probabilities)
+    classes = probabilities.shape[1]
+    if classes < 2 or not 0 <= label < classes:
+        raise CxrflowError(
+            f"A threshold is for one of two classes or more, not for number {label} of {classes}."
+        )
+    return probabilities[:, label]
