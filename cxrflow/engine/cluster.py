@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
 from cxrflow.engine import embedded
-from cxrflow.engine.overrides import silenced
+from cxrflow.engine.overrides import forbid_implicit_start, silenced
 from cxrflow.engine.placement import Node
 from cxrflow.errors import CxrflowError
 
@@ -64,6 +64,7 @@ def _attached(address: str) -> Iterator[None]:
     import ray
     from ray.exceptions import AuthenticationError
 
+    forbid_implicit_start()
     with silenced():
         try:
             if address != "auto":

@@ -1,5 +1,6 @@
 """The engine that works on Ray. Ray is imported when there is first work to do."""
 
+import atexit
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
@@ -57,5 +58,8 @@ class RayEngine:
         if self._connection is None:
             connection = ExitStack()
             connection.enter_context(cluster.connected())
+            # If nobody closes the engine, its work must still stop before Ray does.
+            atexit.register(self.close)
+            connection.callback(atexit.unregister, self.close)
             self._connection = connection
         return cluster.nodes()

@@ -16,7 +16,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 
-from cxrflow.engine.overrides import do_nothing, environment, replaced, silenced
+from cxrflow.engine.overrides import (
+    do_nothing,
+    environment,
+    forbid_implicit_start,
+    replaced,
+    silenced,
+)
 from cxrflow.errors import CxrflowError
 from cxrflow.hardware import usable_cores
 
@@ -39,12 +45,13 @@ def start(gpus: int | None = None, cpus: int | None = None) -> None:
     import ray
     from ray._private import ray_constants, utils
     from ray._private.node import Node
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
     from ray.job_config import JobConfig
 
     if ray.is_initialized():
         raise CxrflowError("This process is already connected to Ray. Shut that down first.")
     cpus = usable_cores() if cpus is None else cpus
+    forbid_implicit_start()
     with ExitStack() as undo:
         folder = undo.enter_context(_scratch_folder())
         undo.enter_context(silenced())

@@ -1,4 +1,4 @@
-"""Changes to process-wide settings, each undone when its block ends."""
+"""Changes to process-wide settings. The context managers undo theirs."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -52,6 +52,17 @@ def silenced() -> Iterator[None]:
         replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
     ):
         yield
+
+
+def forbid_implicit_start() -> None:
+    """Make a Ray call without a connection fail, for the rest of the process.
+
+    By default it starts a cluster that is open to the network. A straggling thread of Ray Data
+    could do that just after our connection has ended, so this one change is never undone.
+    """
+    from ray._private import auto_init_hook
+
+    auto_init_hook.enable_auto_connect = False
 
 
 def do_nothing(*args: object, **kwargs: object) -> None:

@@ -6,13 +6,16 @@ or converts the tables, and a stage sees exactly what it would see in process.
 
 import math
 import threading
+import uuid
 import warnings
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import suppress
 
 import pyarrow as pa
 import ray
 import ray.data
 from ray import cloudpickle
+from ray.data.exceptions import ExecutionTimeoutError
 from ray.exceptions import RayError
 
 from cxrflow.engine.contract import Slot, Stage, StageFactory
@@ -30,9 +33,15 @@ def run_pool(
     factory: StageFactory, batches: Sequence[pa.Table], placement: Placement
 ) -> Generator[Mapping[str, pa.Table], None, None]:
     """Yield the stage's result for each batch, as they finish."""
-    # Ray Data warns of its own defaults, and of the only spelling that limits on retries have.
+    names: list[str] = []
+
+    def name_actor() -> dict[str, str]:
+        names.append(f"cxrflow-{uuid.uuid4().hex}")
+        return {"name": names[-1]}
+
+    # Ray Data warns of its own defaults, and of the only way to pass these actor options.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        dataset = _plan(factory, batches, placement)
+        dataset = _plan(factory, batches, placement, name_actor)
     executor, received = None, 0
     try:
         # The public iterators read ahead, and cannot be told to cancel work in progress.
@@ -45,17 +54,29 @@ def run_pool(
                         result.throw()
                     received += 1
                     yield {name: _unpack(table) for name, table in result.items()}
+    except ExecutionTimeoutError as error:
+        raise CxrflowError(
+            "Ray gave up waiting for a batch. See with `ray status` whether other work holds "
+            "the cluster's cores or GPUs, then run the job again."
+        ) from error
     except RayError as error:
         raise lost("a batch", error) from error
     finally:
         if executor is not None:
             executor.shutdown(force=True)
+        # Ray Data only drops its handles. One caught in a traceback would hold a core or a GPU.
+        for name in names:
+            with suppress(ValueError):
+                ray.kill(ray.get_actor(name))
     if received != len(batches):
         raise CxrflowError(f"Ray returned {received} of {len(batches)} batches. Run it again.")
 
 
 def _plan(
-    factory: StageFactory, batches: Sequence[pa.Table], placement: Placement
+    factory: StageFactory,
+    batches: Sequence[pa.Table],
+    placement: Placement,
+    actor_options: Callable[[], dict[str, str]],
 ) -> ray.data.Dataset:
     slot = placement.slot
     actors = min(placement.workers, len(batches))
@@ -88,6 +109,7 @@ def _plan(
             max_tasks_in_flight_per_actor=3 * slot.cores,
             enable_true_multi_threading=True,
         ),
+        ray_remote_args_fn=actor_options,
         num_cpus=placement.cpus,
         num_gpus=placement.gpus,
         # Deaths count against the block in hand, so a long job survives any number of stray ones.

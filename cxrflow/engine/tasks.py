@@ -31,11 +31,11 @@ def run_tasks(
         for index in range(len(tasks)):
             submit(index)
         while running:
-            [stream], _ = ray.wait(list(running), fetch_local=False)
+            stream: Any = ray.wait(list(running), fetch_local=False)[0][0]
             # Going to the back of the line keeps a talkative task from hiding the others.
             index = running[stream] = running.pop(stream)
             try:
-                event = cloudpickle.loads(ray.get(next(stream)))
+                payload: Any = ray.get(next(stream))
             except StopIteration:
                 del running[stream]
             except RayError as error:
@@ -46,6 +46,7 @@ def run_tasks(
                     raise lost(f"task {index + 1} of {len(tasks)}", error) from error
                 submit(index)
             else:
+                event = cloudpickle.loads(payload)
                 if isinstance(event, Failure):
                     event.throw()
                 delivered[index] += 1
