@@ -42,10 +42,10 @@ class Chart:
         return np.column_stack([self.x.place(x), 100 - self.y.place(y)]).round(1).tolist()
 
     def line(self, series: Series) -> str:
-        # The closing step of no length makes a series of one point show as a dot.
-        return "M" + " ".join(f"{x:g},{y:g}" for x, y in self.positions(series)) + "h0"
+        return "M" + " ".join(f"{x:g},{y:g}" for x, y in self.positions(series))
 
     def scatter(self, series: Series) -> str:
+        # A step of no length is drawn as its round cap alone.
         return "".join(f"M{x:g},{y:g}h0" for x, y in self.positions(series))
 
 

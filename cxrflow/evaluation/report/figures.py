@@ -76,9 +76,7 @@ def class_curves(outcomes: Outcomes) -> list[Panel]:
     return panels
 
 
-def reliability(outcomes: Outcomes) -> Reliability | None:
-    if not len(outcomes.truth):
-        return None
+def reliability(outcomes: Outcomes) -> Reliability:
     confidence = outcomes.probabilities[np.arange(len(outcomes.truth)), outcomes.predicted]
     right = outcomes.predicted == outcomes.truth
     bins = geometry.confidence_bins(confidence, right, BINS)
@@ -158,7 +156,8 @@ def _training(network: str, fits: list[list[dict[str, Any]]]) -> Training:
     charts = []
     for y, lines in ((loss, losses), (accuracy, accuracies)):
         guides = [Series(np.array([[x, y.low], [x, y.high]]), "guide") for x in sorted(changes)]
-        charts.append(Chart(f"{y.label} of {network}", epochs, y, guides + lines))
+        lone = [line for line in lines if len(line.points) == 1]
+        charts.append(Chart(f"{y.label} of {network}", epochs, y, guides + lines, marks=lone))
     validated = any(line.style == "c1" for line in losses + accuracies)
     return Training(network, len(fits), validated, bool(changes), charts)
 
