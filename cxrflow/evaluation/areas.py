@@ -25,9 +25,14 @@ def curve_areas(outcomes: Outcomes, bootstrap: Bootstrap) -> dict[str, Figure]:
                 )
     roc, precision = divide(sums[0], sums[1]), divide(sums[2], sums[3])
     smaller_side = np.minimum(bootstrap.support(positive), bootstrap.support(~positive))
+    # Unlike the ROC area, average precision runs high in a small fold.
+    pooled = precision[:, 0].copy()
+    for label in np.flatnonzero(~np.isnan(pooled)).tolist():
+        scores, plain = outcomes.probabilities[:, label], bootstrap.weights[:, :1]
+        pooled[label] = _fractions(scores, positive[:, label], bootstrap.blocks, plain)[2, 0]
     return {
-        "roc_auc": Figure(roc[:, 0], roc[:, 1:], smaller_side),
-        "pr_auc": Figure(precision[:, 0], precision[:, 1:], smaller_side),
+        "roc_auc": Figure(roc[:, 0], roc[:, 1:], smaller_side, roc[:, 0]),
+        "pr_auc": Figure(precision[:, 0], precision[:, 1:], smaller_side, pooled),
     }
 
 

@@ -22,6 +22,7 @@ class Figure:
     value: np.ndarray  # (k,)
     replicates: np.ndarray  # (k, REPLICATES)
     support: np.ndarray  # (k,): the effective number of groups behind the value
+    pooled: np.ndarray  # (k,): the value if the fits were one test set
 
 
 class Bootstrap:
@@ -56,7 +57,8 @@ class Bootstrap:
         """
         shares = self.shares(whole)
         ratios = divide(self.totals(part * shares), self.totals(whole * shares))
-        return Figure(ratios[:, 0], ratios[:, 1:], self.support(whole))
+        pooled = divide(part.sum(axis=0), whole.sum(axis=0))
+        return Figure(ratios[:, 0], ratios[:, 1:], self.support(whole), pooled)
 
 
 def divide(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

@@ -54,9 +54,8 @@ def estimate(outcomes: Outcomes, seed: int) -> Estimates:
 
     overall: Spreads = {"accuracy": mean_spread(accuracy, counted["accuracy"], rng)}
     overall |= {name: mean_spread(rates[rate], counted[name], rng) for name, rate in MEANS.items()}
-    overall["sensitivity"] = overall["balanced_accuracy"]
     for name, figure in areas.items():
-        defined = figure.value[~np.isnan(figure.value)].clip(0, 1)
+        defined = figure.value[~np.isnan(figure.value)]
         overall[name] = mean_spread(figure, float(defined.mean()) if len(defined) else None, rng)
     overall["calibration_error"] = calibration_error(outcomes, bootstrap, rng)
     overall["log_loss"] = log_loss(outcomes, bootstrap, rng)
@@ -64,10 +63,12 @@ def estimate(outcomes: Outcomes, seed: int) -> Estimates:
         label: {name: rate_spread(figure, index, rng) for name, figure in (rates | areas).items()}
         for index, label in enumerate(outcomes.classes)
     }
+    # Metrics that restate another share its replicates, so that their intervals agree.
+    overall["sensitivity"] = overall["balanced_accuracy"]
+    if right := overall["accuracy"]:
+        # A mistake is wrong for two of the classes.
+        overall["one_vs_rest_accuracy"] = right.complement().complement(2 / len(outcomes.classes))
     for spreads in (overall, *per_class.values()):
-        spreads["false_positive_rate"] = _complement(spreads["specificity"])
+        specificity = spreads["specificity"]
+        spreads["false_positive_rate"] = specificity and specificity.complement()
     return Estimates(counted, overall, per_class)
-
-
-def _complement(spread: Spread | None) -> Spread | None:
-    return spread and Spread(1 - spread.value, 1 - spread.upper, 1 - spread.lower)

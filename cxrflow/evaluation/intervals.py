@@ -27,6 +27,10 @@ class Spread:
     def __sub__(self, other: "Spread") -> "Spread":
         return Spread(self.value - other.value, self.lower - other.upper, self.upper - other.lower)
 
+    def complement(self, scale: float = 1) -> "Spread":
+        """The spread of 1 - scale * x."""
+        return Spread(1 - scale * self.value, 1 - scale * self.upper, 1 - scale * self.lower)
+
     def interval(self) -> list[float]:
         low, high = np.quantile(self.lower, TAIL), np.quantile(self.upper, 1 - TAIL)
         return [min(float(low), self.value), max(float(high), self.value)]
@@ -37,29 +41,28 @@ def imagined_share(support: float, rng: np.random.Generator, among: int = 1) -> 
     return rng.beta(_IMAGINED_PATIENTS / among, support, REPLICATES)
 
 
-def rate_spread(
-    figure: Figure, index: int, rng: np.random.Generator, among: int = 1
-) -> Spread | None:
+def rate_spread(figure: Figure, index: int, rng: np.random.Generator) -> Spread | None:
     """The spread of one class's figure, which lies between 0 and 1."""
     if np.isnan(figure.value[index]):
         return None
-    share = imagined_share(figure.support[index], rng, among)
-    lower = figure.replicates[index] * (1 - share)
-    return Spread(_unit(figure.value[index]), lower.clip(0, 1), (lower + share).clip(0, 1))
+    return _spread(figure, [index], float(figure.value[index]), rng)
 
 
 def mean_spread(figure: Figure, value: float | None, rng: np.random.Generator) -> Spread | None:
     """The spread of `value`, a mean of the figure over the classes that define it."""
     if value is None:
         return None
-    defined = np.flatnonzero(~np.isnan(figure.value))
-    spreads = [s for index in defined if (s := rate_spread(figure, index, rng, len(defined)))]
-    # Where a fit lacks a class, the mean of the fits' means is not quite the mean of the classes'.
-    shift = value - figure.value[defined].mean()
-    lower = np.mean([spread.lower for spread in spreads], axis=0) + shift
-    upper = np.mean([spread.upper for spread in spreads], axis=0) + shift
-    return Spread(value, lower.clip(0, 1), upper.clip(0, 1))
+    return _spread(figure, np.flatnonzero(~np.isnan(figure.value)).tolist(), value, rng)
 
 
-def _unit(value: float) -> float:
-    return float(np.clip(value, 0, 1))
+def _spread(figure: Figure, classes: list[int], value: float, rng: np.random.Generator) -> Spread:
+    replicates = figure.replicates[classes]
+    shares = np.array([imagined_share(figure.support[c], rng, len(classes)) for c in classes])
+    centre = figure.value[classes].mean()
+    drift = replicates.mean() - centre
+    lower = (replicates * (1 - shares)).mean(axis=0)
+    upper = lower + shares.mean(axis=0)
+    # With few patients a class, F1 and precision are biased: once in the value and again in its
+    # replicates, and more so in a mean over small folds. The limits span each correction.
+    shifts = np.array([value, value - 2 * drift, figure.pooled[classes].mean()]) - centre
+    return Spread(value, (lower + shifts.min()).clip(0, 1), (upper + shifts.max()).clip(0, 1))

@@ -1,5 +1,6 @@
 """Metrics with 95% intervals: of one model, by the values of a column, and between two models."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -56,9 +57,14 @@ def difference(a: Outcomes, b: Outcomes, seed: int = 0) -> dict[str, Metrics]:
 
 
 def _with_intervals(counted: Metrics, spreads: Spreads) -> Metrics:
-    values = {name: spread and spread.value for name, spread in spreads.items()}
-    intervals = {name: spread and spread.interval() for name, spread in spreads.items()}
-    return counted | values | {"intervals": intervals}
+    # Counting is exact, where a weighted sum can be off in its last digit.
+    metrics: Metrics = {name: spread and spread.value for name, spread in spreads.items()}
+    metrics |= counted
+    intervals = {
+        name: spread and replace(spread, value=metrics[name]).interval()
+        for name, spread in spreads.items()
+    }
+    return metrics | {"intervals": intervals}
 
 
 def _strata(values: Column) -> dict[str, np.ndarray]:
