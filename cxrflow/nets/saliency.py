@@ -17,40 +17,38 @@ from cxrflow.nets.taps import read_tap
 
 @dataclass(frozen=True)
 class Activations:
-    """A tap's features, and the maps (n, c, h, w) that they were summarised from."""
+    """One image's features, and the maps (1, c, h, w) that they were summarised from."""
 
     summary: Tensor
     maps: Sequence[Tensor]
 
     @property
     def features(self) -> np.ndarray:
-        """float32 (n, d), or (n, h, w, c) for a map."""
-        return self.summary.detach().cpu().numpy()
+        """float32 (d,), or (h, w, c) for a map."""
+        return self.summary[0].detach().cpu().numpy()
 
-    def contributions(self, gradients: np.ndarray) -> list[np.ndarray]:
-        """For each map, what its places add to a score that has `gradients` (n, d), as (n, h, w).
+    def contributions(self, gradient: np.ndarray) -> list[np.ndarray]:
+        """For each map, the part (h, w) of each place in `gradient` (d,) times the features.
 
-        This is the first-order change in the score from a map that is level at each channel's
-        mean. Gradients are not averaged over space first, as plain Grad-CAM's are, because that
-        of a standard deviation averages to zero.
+        Plain Grad-CAM averages a channel's gradient over space, which leaves nothing of a standard
+        deviation's. Here that average weighs the channel's mean, and the gradient at each place
+        weighs its departure from the mean. For pooled features the two are the same.
         """
-        weights = torch.from_numpy(gradients).to(self.summary)
+        weights = torch.from_numpy(gradient[None]).to(self.summary)
         slopes = torch.autograd.grad(self.summary, self.maps, weights, retain_graph=True)
-        with torch.no_grad():
-            # A level channel's deviation has no gradient, and its places add nothing.
-            return [
-                (slope.nan_to_num(0, 0, 0) * (found - found.mean((2, 3), keepdim=True)))
-                .sum(1)
-                .cpu()
-                .numpy()
-                for slope, found in zip(slopes, self.maps, strict=True)
-            ]
+        parts = []
+        for slope, found in zip(slopes, self.maps, strict=True):
+            slope = slope.nan_to_num(0, 0, 0)  # the deviation of a level channel has no gradient
+            mean = found.detach().mean((2, 3), keepdim=True)
+            part = slope * (found.detach() - mean) + slope.mean((2, 3), keepdim=True) * mean
+            parts.append(part.sum((0, 1)).cpu().numpy())
+        return parts
 
 
 def activations(network: Network, tap: Tap, pixels: np.ndarray, device: str) -> Activations:
-    """One float32 pass over uint8 (n, size, size). Gradients never cross the backbone's stages."""
+    """One float32 pass over uint8 (size, size). Gradients never cross the backbone's stages."""
     backbone = network.backbone
-    images = network.prepare(to_device(pixels, device))
+    images = network.prepare(to_device(pixels[None], device))
     with torch.enable_grad():
         if tap.kind == "pooled":
             last = backbone.forward_features(images).requires_grad_()

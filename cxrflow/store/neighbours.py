@@ -16,7 +16,7 @@ INDEXED_FROM = 20_000
 _INDEX = "vector"
 _UNINDEXED_ROWS = 2_000
 # A search reads a fixed share of the partitions, so its recall holds as the table grows.
-_PARTITIONS, _PROBES = 256, 48
+_PARTITIONS, _PROBES = 256, 96
 # The index holds a byte for each value; this many candidates a result are ranked again exactly.
 _CANDIDATES = 10
 
@@ -55,7 +55,7 @@ def nearest(
     )
     ranked = sorted(
         (max(row["_distance"], 0.0), row["image_id"])
-        for row in found.filter(pc.field("_distance").is_finite()).to_pylist()
+        for row in found.filter(pc.is_finite(found["_distance"])).to_pylist()
     )
     return [(image_id, distance) for distance, image_id in ranked if image_id != without][:k]
 

@@ -1,27 +1,25 @@
 """Why a model gave one image its label: a heat map, and the training images behind it."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
-from cxrflow.atomic import replacing
 from cxrflow.errors import CxrflowError
 from cxrflow.imaging.drawing import Picture, Tile, explanation_sheet
+from cxrflow.locations import Location, check_writable, is_file, replacing
 from cxrflow.recipes.spec import Dictionary
 from cxrflow.store import schemas
 from cxrflow.store.directory import Store
 from cxrflow.store.models import find_model
 from cxrflow.store.neighbours import nearest
-from cxrflow.store.table import matching
 from cxrflow.workflows.heat import heat_maps
 from cxrflow.workflows.manifest import Manifest
+from cxrflow.workflows.references import training_labels
 from cxrflow.workflows.settings import Execution
 from cxrflow.workflows.steps import Step
 from cxrflow.workflows.subject import Subject, stored_paths
@@ -61,11 +59,11 @@ class Explanation:
 
 def explain(
     store: Store,
-    image: str | os.PathLike[str],
+    image: Location,
     model: str,
     *,
     label: str | None = None,
-    out: Path,
+    out: Location,
     execution: Execution,
 ) -> Explanation:
     """Draw into ``out`` why the model scores ``label``, by default the class that it predicts."""
@@ -89,7 +87,7 @@ def explain(
     number = manifest.classes.index(explained)
     [heat] = heat_maps(store, manifest, pixels, [number], execution, [subject.image_id])
 
-    training = _training_labels(store, row)
+    training = training_labels(store, manifest)
     kind: Kind = "atom" if coded else "neighbour"
     if coded:
         ranked = _atoms(manifest, coded, rows)
@@ -105,13 +103,17 @@ def explain(
         explained=explained,
         peak=_peak(heat),
         evidence=[evidence for evidence, _ in shown],
-        out=str(out),
+        out=out,
     )
     notes = [f"Model {result.model}"]
     if manifest.temperature is None:
         notes.append("its confidence is not calibrated")
     if subject.image_id in training:
         notes.append("it was trained on this image")
+    if predicted["unfamiliar"]:
+        notes.append("this image is unlike its training images")
+    if not shown:
+        notes.append("no training image is stored, so the heat map is rougher")
     measure = "coefficient" if coded else "cosine"
     sheet = explanation_sheet(
         subject.picture(sizes),
@@ -127,25 +129,13 @@ def explain(
     return result
 
 
-def _destination(out: Path, subject: Subject) -> Path:
-    path = Path(out).expanduser()
-    if path.suffix.lower() != ".png":
-        raise CxrflowError(f"An explanation is a PNG picture. End the name {path} in .png.")
-    path = path.resolve()
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise CxrflowError(
-            f"Cannot write {path}. Name a file in a folder that exists and is yours."
-        )
-    listed = subject.store[schemas.FILES].row(path=str(path))
-    if subject.is_in(str(path)) or (listed and path.exists()):
+def _destination(out: Location, subject: Subject) -> str:
+    if not str(out).lower().endswith(".png"):
+        raise CxrflowError(f"An explanation is a PNG picture. End the name {out} in .png.")
+    path = check_writable(out)
+    if is_file(path) and (subject.is_in(path) or subject.store[schemas.FILES].row(path=path)):
         raise CxrflowError(f"Writing {path} would replace a radiograph. Give --out another name.")
     return path
-
-
-def _training_labels(store: Store, row: dict[str, Any]) -> dict[str, str]:
-    part = matching(split=row["split"], repeat=0, fold=0, part="train")
-    rows = store[schemas.SPLITS].read(part, ["image_id", "label"])
-    return dict(zip(rows["image_id"].to_pylist(), rows["label"].to_pylist(), strict=True))
 
 
 def _atoms(
@@ -165,9 +155,8 @@ def _atoms(
 def _neighbours(
     subject: Subject, manifest: Manifest, rows: Mapping[Step, pa.Table], training: list[str]
 ) -> list[tuple[str, float]]:
-    """Training images by their cosine with the image, in the features of the heaviest member."""
-    members = manifest.recipe.members
-    step = manifest.vectors(max(members, key=lambda name: members[name].weight))
+    """Training images by their cosine with the image, in the features of the first member."""
+    step = manifest.vectors(manifest.lead)
     [vector] = step.column.of(rows[step])
     found = nearest(
         subject.store, step.name, vector, _CANDIDATES, without=subject.image_id, among=training

@@ -1,12 +1,12 @@
 """The stored images that are nearest to one image in a feature set."""
 
-import os
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from cxrflow.errors import CxrflowError
+from cxrflow.locations import Location
 from cxrflow.nets.specs import Tap
 from cxrflow.store import schemas
 from cxrflow.store.directory import Store
@@ -37,7 +37,7 @@ class Neighbour:
 
 def similar(
     store: Store,
-    image: str | os.PathLike[str],
+    image: Location,
     *,
     features: str | None = None,
     k: int = 10,

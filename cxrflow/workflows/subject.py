@@ -1,6 +1,5 @@
 """The one image that a command looks at, whether it is stored, a new file, or both."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,8 +13,9 @@ from cxrflow.errors import CxrflowError
 from cxrflow.hardware import usable_cores
 from cxrflow.hashing import content_hash
 from cxrflow.imaging.drawing import Picture
+from cxrflow.imaging.formats import MAX_FILE_BYTES
 from cxrflow.imaging.resizing import resize
-from cxrflow.locations import is_file, read_bytes
+from cxrflow.locations import Location, absolute, is_file, read_bytes
 from cxrflow.store import schemas
 from cxrflow.store.directory import Store
 from cxrflow.workflows import steps
@@ -35,11 +35,10 @@ class Subject:
     given_file: str | None = None
 
     @classmethod
-    def find(cls, store: Store, image: str | os.PathLike[str]) -> "Subject":
+    def find(cls, store: Store, image: Location) -> "Subject":
         """The image in a file, at a stored path, or with an id that starts so."""
         store.require()
-        text = os.fspath(image)
-        image_id, file = resolve_image(store, text), os.path.expanduser(text)  # noqa: PTH111
+        image_id, file = resolve_image(store, str(image)), absolute(image)
         return cls(store, image_id, file if is_file(file) else None)
 
     @cached_property
@@ -52,19 +51,18 @@ class Subject:
 
     def is_in(self, path: str) -> bool:
         try:
-            return is_file(path) and content_hash(read_bytes(path)) == self.image_id
+            return is_file(path) and content_hash(_read(path)) == self.image_id
         except OSError:
             return False
 
     def pixels(self, size: int) -> np.ndarray:
         """uint8 (size, size), as a network of that size sees the image."""
-        if self._original is not None:
-            return resize(self._original, size)
         step = steps.pixels(size)
-        row = self.stored(step)
-        if row is None:
+        if (row := self.stored(step)) is not None:
+            return step.column.of(row)[0]
+        if self._original is None:
             raise self._lost(size)
-        return step.column.of(row)[0]
+        return resize(self._original, size)
 
     def picture(self, sizes: Sequence[int] = ()) -> Picture:
         """The best there is to show: the original, else the largest stored of these sizes."""
@@ -113,7 +111,7 @@ class Subject:
         from cxrflow.imaging.decoding import RefusedImage, decode
 
         try:
-            return None if self.file is None else decode(read_bytes(self.file)).pixels
+            return None if self.file is None else decode(_read(self.file)).pixels
         except RefusedImage as refusal:
             raise RefusedImage(f"{refusal} ({self.file})") from None
 
@@ -122,6 +120,11 @@ class Subject:
             f"The file of image {self.image_id[:12]} is gone or has changed, and the store does "
             f"not hold its pixels at {size} px. Give the path of a copy of the file."
         )
+
+
+def _read(path: str) -> bytes:
+    """One byte past the limit is enough for the decoder to refuse a file."""
+    return read_bytes(path, MAX_FILE_BYTES + 1)
 
 
 def stored_paths(store: Store, ids: Sequence[str]) -> dict[str, list[str]]:

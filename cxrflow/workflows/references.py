@@ -1,0 +1,75 @@
+"""The training images that a heat map compares an image with."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import chain, islice, zip_longest
+
+import numpy as np
+from PIL import Image, ImageFilter
+
+from cxrflow.errors import CxrflowError
+from cxrflow.store import schemas
+from cxrflow.store.directory import Store
+from cxrflow.store.table import matching
+from cxrflow.workflows.manifest import Manifest
+from cxrflow.workflows.subject import Subject
+
+Pixels = Mapping[int, np.ndarray]
+"""uint8 pixels by the length of their side."""
+
+_COMPARED = 8
+_TRIED = 64
+"""Training images to look for, before concluding that the store has lost their pixels."""
+_BLUR = 1 / 16
+
+
+def training_labels(store: Store, manifest: Manifest) -> dict[str, str]:
+    """The label that the model learnt each training image with, by image id."""
+    part = matching(split=manifest.split, repeat=0, fold=0, part="train")
+    rows = store[schemas.SPLITS].read(part, ["image_id", "label"])
+    return dict(zip(rows["image_id"].to_pylist(), rows["label"].to_pylist(), strict=True))
+
+
+def references(
+    store: Store,
+    manifest: Manifest,
+    images: Sequence[Pixels],
+    labels: Sequence[int],
+    ids: Sequence[str],
+) -> tuple[list[Pixels], list[list[int]]]:
+    """Reference images, and for each of ``images`` the positions of its own among them.
+
+    An image gets training images of the classes other than its label, from each in turn. Where
+    the store has none, as with an imported model, a blurred copy of the image stands in.
+    """
+    training = training_labels(store, manifest)
+    by_class: dict[str, list[str]] = {name: [] for name in manifest.classes}
+    for image_id in sorted(training):  # Ids are hashes, so this is a fixed shuffle.
+        by_class[training[image_id]].append(image_id)
+    in_turn = list(islice(filter(None, chain(*zip_longest(*by_class.values()))), _TRIED))
+
+    @cache
+    def stored(image_id: str) -> Pixels | None:
+        subject = Subject(store, image_id)
+        with contextlib.suppress(CxrflowError):
+            return {size: subject.pixels(size) for size in images[0]}
+        return None
+
+    found: dict[str | int, Pixels] = {}
+    compared = []
+    for number, (label, own_id) in enumerate(zip(labels, ids, strict=True)):
+        others = (i for i in in_turn if i != own_id and training[i] != manifest.classes[label])
+        usable = ((i, pixels) for i in others if (pixels := stored(i)) is not None)
+        chosen: dict[str | int, Pixels] = dict(islice(usable, _COMPARED))
+        chosen = chosen or {number: _blurred(images[number])}
+        found |= chosen
+        compared.append([list(found).index(key) for key in chosen])
+    return list(found.values()), compared
+
+
+def _blurred(image: Pixels) -> Pixels:
+    return {
+        size: np.asarray(Image.fromarray(pixels).filter(ImageFilter.GaussianBlur(size * _BLUR)))
+        for size, pixels in image.items()
+    }
