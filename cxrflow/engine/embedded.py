@@ -12,10 +12,12 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
+from typing import Any
 
+from cxrflow.engine import sweeper
 from cxrflow.engine.overrides import (
     do_nothing,
     environment,
@@ -53,7 +55,9 @@ def start(gpus: int | None = None, cpus: int | None = None) -> None:
     cpus = usable_cores() if cpus is None else cpus
     forbid_implicit_start()
     with ExitStack() as undo:
-        folder = undo.enter_context(_scratch_folder())
+        folder = _scratch_folder()
+        sweeping = _start_sweeper(folder)
+        undo.callback(sweeping.communicate, b"\n")
         undo.enter_context(silenced())
         undo.callback(AuthenticationTokenLoader.instance().reset_cache)
         undo.enter_context(environment(_private_environment()))
@@ -88,6 +92,9 @@ def start(gpus: int | None = None, cpus: int | None = None) -> None:
         undo.callback(parent_may_end.set)
         undo.callback(_shut_down)
         _call_on_lasting_thread(initialise, parent_may_end)
+        # After `kill -9` the servers die with us, but their agents would linger for a minute.
+        assert sweeping.stdin is not None
+        sweeping.stdin.writelines(b"%d\n" % pid for pid in _children_of_servers())
         atexit.register(stop)
         undo.callback(atexit.unregister, stop)
         _running.push(undo.pop_all())
@@ -112,25 +119,21 @@ def _private_environment() -> dict[str, str | None]:
     }
 
 
-@contextmanager
-def _scratch_folder() -> Iterator[str]:
-    """A folder that is removed when the block ends, or when this process does, however it dies."""
+def _scratch_folder() -> str:
     root = tempfile.gettempdir()
     fits = len(os.fsencode(root)) <= _LONGEST_TEMP_ROOT
-    folder = tempfile.mkdtemp(prefix="cxr-", dir=root if fits else "/tmp")
-    # `read` returns once our end of the pipe closes. Dying workers may still be writing logs.
-    script = 'read _; rm -rf "$0" || { sleep 2; rm -rf "$0"; }'
-    with subprocess.Popen(
-        ["/bin/sh", "-c", script, folder],
+    return tempfile.mkdtemp(prefix="cxr-", dir=root if fits else "/tmp")
+
+
+def _start_sweeper(folder: str) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-I", "-S", sweeper.__file__, folder],
+        bufsize=0,
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
-    ) as sweeper:
-        try:
-            yield folder
-        finally:
-            sweeper.communicate(b"\n")  # A forked child may be holding the pipe open.
+    )
 
 
 def _call_on_lasting_thread(function: Callable[[], None], may_end: threading.Event) -> None:
@@ -152,12 +155,22 @@ def _call_on_lasting_thread(function: Callable[[], None], may_end: threading.Eve
         wait([outcome])  # After Ctrl-C too: a half-started Ray cannot be shut down.
 
 
+def _children_of_servers() -> list[int]:
+    from ray._private import worker
+
+    import psutil  # isort: skip  (Ray bundles it, and puts it on the path when imported.)
+
+    node: Any = worker._global_node
+    servers = [psutil.Process(server.pid) for _, server in node.live_processes()]
+    return [child.pid for server in servers for child in server.children()]
+
+
 def _shut_down() -> None:
     """Disconnect, then kill the servers and workers: they hold nothing worth a graceful exit."""
     import ray
     from ray._private import worker
 
-    import psutil  # isort: skip  (Ray bundles it, and puts it on the path when imported.)
+    import psutil  # isort: skip
 
     node = worker._global_node
     if node is None:

@@ -1,0 +1,58 @@
+"""Getting a first node with a GPU, or with a CPU, from the cluster's autoscaler.
+
+An autoscaler does not publish what it could add. So a task that needs the resource is queued,
+and the autoscaler either starts a node for it or reports that it has none to fit.
+"""
+
+import logging
+import time
+from typing import Any, Literal
+
+import ray
+from ray.autoscaler.v2.utils import is_autoscaler_v2
+from ray.core.generated import autoscaler_pb2
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
+
+from cxrflow.errors import CxrflowError
+
+WAIT_MINUTES = 20
+"""Enough for a cloud to start a machine and pull a CUDA image."""
+
+_log = logging.getLogger(__name__)
+
+
+def obtain(resource: Literal["CPU", "GPU"]) -> bool:
+    """Whether a live node has the resource, once the autoscaler has had its chance."""
+    if _offered(resource):
+        return True
+    # KubeRay and Ray's cloud launcher name each node's type; clusters made by hand do not.
+    nodes = _status().cluster_resource_state.node_states
+    if not any(node.ray_node_type_name for node in nodes) or not is_autoscaler_v2():
+        return False
+    _log.warning("Asking the cluster's autoscaler for a node with a %s.", resource)
+    needs = ray.remote(num_cpus=int(resource == "CPU"), num_gpus=int(resource == "GPU"))
+    demand = needs(lambda: None).remote()
+    deadline = time.monotonic() + WAIT_MINUTES * 60
+    try:
+        while not _offered(resource):
+            refused = _status().autoscaling_state.infeasible_resource_requests
+            if any(dict(request.resources_bundle) == {resource: 1} for request in refused):
+                return _offered(resource)
+            if time.monotonic() > deadline:
+                raise CxrflowError(
+                    f"The autoscaler added no node with a {resource} in {WAIT_MINUTES} minutes. "
+                    "See why with `ray status`, then repeat the command."
+                )
+            time.sleep(0.5)
+        return True
+    finally:
+        ray.cancel(demand)
+
+
+def _offered(resource: str) -> bool:
+    return any(node["Alive"] and node["Resources"].get(resource, 0) >= 1 for node in ray.nodes())
+
+
+def _status() -> Any:
+    reply = internal_kv_get_gcs_client().get_cluster_status(timeout_s=60)
+    return autoscaler_pb2.GetClusterStatusReply.FromString(reply)
