@@ -1,15 +1,13 @@
 """The keyword options of the Python API, which mirror the CLI's flags."""
 
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from cxrflow.datasets.labelling import LabelOptions
 from cxrflow.datasets.protocol import Protocol
+from cxrflow.locations import Location, absolute
+from cxrflow.workflows.case import Reporting
+from cxrflow.workflows.ingest import LABEL_FILES
 from cxrflow.workflows.settings import Device, EngineKind, Execution, Precision
-
-Location = str | os.PathLike[str]
 
 
 class JobOptions(TypedDict, total=False):
@@ -46,7 +44,16 @@ class IngestOptions(JobOptions, _Labelling, total=False):
     reset_labels: bool
 
 
+class EvaluateOptions(JobOptions, total=False):
+    audit: bool
+    by: Sequence[str] | None
+    identify: bool
+    map: Mapping[str, str] | None
+    same_patients: bool
+
+
 class TrainOptions(JobOptions, _Splitting, total=False):
+    audit: bool
     set: Mapping[str, Any] | None
 
 
@@ -65,11 +72,9 @@ def execution_of(options: Mapping[str, Any]) -> Execution:
     return Execution(**_among(options, JobOptions))
 
 
-def label_options_of(options: Mapping[str, Any]) -> LabelOptions:
-    given = _among(options, _Labelling)
-    for name in given.keys() & {"labels", "train_list", "test_list"}:
-        given[name] = Path(given[name]).expanduser().absolute()
-    return LabelOptions(table=given.pop("labels", None), **given)
+def label_options_of(options: Mapping[str, Any]) -> dict[str, str]:
+    given = {"table" if k == "labels" else k: v for k, v in _among(options, _Labelling).items()}
+    return {k: absolute(v) if k in LABEL_FILES else v for k, v in given.items()}
 
 
 def protocol_of(options: Mapping[str, Any]) -> Protocol:
@@ -77,6 +82,16 @@ def protocol_of(options: Mapping[str, Any]) -> Protocol:
     if not isinstance(given.get("classes", ""), str):
         given["classes"] = tuple(given["classes"])
     return Protocol(**given)
+
+
+def reporting_of(options: Mapping[str, Any]) -> Reporting:
+    given = _among(options, Reporting)
+    return Reporting(**given | {"by": tuple(listed(given.get("by", ())))})
+
+
+def listed(values: str | Sequence[str]) -> list[str]:
+    """One name counts as a list of one, not of its letters."""
+    return [values] if isinstance(values, str) else list(values)
 
 
 def _among(options: Mapping[str, Any], group: type) -> dict[str, Any]:

@@ -1,35 +1,27 @@
 """Writing result tables to CSV and Parquet files."""
 
 import json
-import os
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cxrflow.atomic import replacing
 from cxrflow.errors import CxrflowError
+from cxrflow.locations import Location, check_writable, replacing
 
 
-def output_path(out: str | os.PathLike[str] | None) -> Path | None:
+def output_path(out: Location | None) -> str | None:
     """Check a destination before the work that fills it."""
-    if out is None:
-        return None
-    path = Path(out).expanduser()
-    if path.suffix.lower() not in (".csv", ".parquet"):
-        raise CxrflowError(f"Cannot tell the format of {path}. End its name in .csv or .parquet.")
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise CxrflowError(
-            f"Cannot write {path}. Name a file in a folder that exists and is yours."
-        )
-    return path
+    if out is not None and Path(out).suffix.lower() not in (".csv", ".parquet"):
+        raise CxrflowError(f"Cannot tell the format of {out}. End its name in .csv or .parquet.")
+    return None if out is None else check_writable(out)
 
 
-def write_table(table: pa.Table, path: Path) -> None:
+def write_table(table: pa.Table, location: str) -> None:
     from pyarrow import csv, parquet
 
-    with replacing(path.resolve()) as file:
-        if path.suffix.lower() == ".parquet":
+    with replacing(location) as file:
+        if location.lower().endswith(".parquet"):
             parquet.write_table(table, file)
         else:
             names = _inert(pa.array(table.column_names, pa.string())).to_pylist()

@@ -1,46 +1,61 @@
 """The Python API: every verb of the CLI, on one store."""
 
+import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, Unpack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import pyarrow as pa
 
 from cxrflow.errors import CxrflowError
+from cxrflow.locations import Location, absolute, is_file, local_copy, write_bytes
 from cxrflow.options import (
+    EvaluateOptions,
     IngestOptions,
     JobOptions,
-    Location,
     RunOptions,
     TrainOptions,
     check_keywords,
     execution_of,
     label_options_of,
+    listed,
     protocol_of,
+    reporting_of,
 )
 from cxrflow.progress import Progress
 from cxrflow.recipes.loading import builtin_recipes, load_recipe, recipe_file
 from cxrflow.store.directory import Store
 from cxrflow.store.feature_sets import read_features
-from cxrflow.store.models import find_model
+from cxrflow.store.models import check_model_name, find_model
+from cxrflow.store.runs import recorded
 from cxrflow.store.sql import query
 from cxrflow.tabular import output_path, write_table
-from cxrflow.workflows import ablate, browse, extract, ingest, score, train
+from cxrflow.workflows import ablate, browse, bundle, cleanup, extract, ingest, score, train
 from cxrflow.workflows.ablate import Ablation
 from cxrflow.workflows.blueprint import Request, bind
+from cxrflow.workflows.bundle import Moved
+from cxrflow.workflows.cleanup import Cleaned
 from cxrflow.workflows.datasets import require_dataset
+from cxrflow.workflows.evaluate import Evaluation, evaluate
 from cxrflow.workflows.extract import ExtractResult
 from cxrflow.workflows.files import Source
+from cxrflow.workflows.forget import Erasure, erase, plan_erasure
 from cxrflow.workflows.ingest import IngestResult
 from cxrflow.workflows.job import Job, running
 from cxrflow.workflows.model import Model
 from cxrflow.workflows.score import ScoreResult
 from cxrflow.workflows.settings import Device, Execution, Precision
+from cxrflow.workflows.threshold import ThresholdResult, set_threshold
 from cxrflow.workflows.train import TrainResult
+from cxrflow.workflows.verify import Verdict, verify
 
-DEMO_DATASET = "synthetic-phantoms"
+if TYPE_CHECKING:
+    from cxrflow.workflows.explain import Explanation
+    from cxrflow.workflows.similar import Neighbour
+    from cxrflow.workflows.submit import Submitted
 
 
 class Workspace:
@@ -51,18 +66,23 @@ class Workspace:
         self._progress = Progress(progress)
 
     def __repr__(self) -> str:
-        return f"cxrflow.open({str(self.store.root)!r})"
+        return f"cxrflow.open({self.store.root!r})"
 
     def demo(
         self, *, recipe: Location = "default", name: str = "demo", **options: Unpack[TrainOptions]
     ) -> TrainResult:
         """``run`` on drawn chest phantoms with planted findings, kept inside the store."""
-        from cxrflow.datasets.phantoms import write_phantoms
+        from cxrflow.datasets.phantoms import DEMO_DATASET, write_phantoms
 
         check_keywords(options, TrainOptions)
         self.store.create()
-        write_phantoms(self.store.root / DEMO_DATASET)
-        return self.run(self.store.root / DEMO_DATASET, recipe=recipe, name=name, **options)
+        folder = f"{self.store.root}/{DEMO_DATASET}"
+        with tempfile.TemporaryDirectory() as drawn:
+            write_phantoms(Path(drawn))
+            for file in Path(drawn).rglob("*.png"):
+                if not is_file(place := f"{folder}/{file.relative_to(drawn)}"):
+                    write_bytes(place, file.read_bytes())
+        return self.run(folder, recipe=recipe, name=name, **options)
 
     def run(
         self,
@@ -85,7 +105,9 @@ class Workspace:
                 train.preview(job, blueprint, protocol),
             )
             ingested = ingest.ingest(job, found, dataset, labels, reset, preview)
-            trained = train.train(job, ingested.dataset, request, blueprint, protocol)
+            trained = train.train(
+                job, ingested.dataset, request, blueprint, protocol, reporting_of(options)
+            )
         return replace(trained, ingest=ingested)
 
     def ingest(
@@ -115,10 +137,10 @@ class Workspace:
             images = dataset
         else:
             raise CxrflowError("Give either a SOURCE or the --dataset of one that was ingested.")
-        backbones = [backbone] if isinstance(backbone, str) else list(backbone)
+        backbones = listed(backbone)
         given = {"source": source, "dataset": dataset, "backbone": backbones}
         with self._job("extract", options, given) as job:
-            return extract.extract(job, images, extract.backbone_steps(job, backbones))
+            return extract.extract(job, images, backbones)
 
     def train(
         self,
@@ -135,7 +157,9 @@ class Workspace:
         with self._job(
             "train", options, {"dataset": dataset, "recipe": recipe, "name": name}
         ) as job:
-            return train.train(job, dataset, request, bind(job, request.recipe), protocol)
+            return train.train(
+                job, dataset, request, bind(job, request.recipe), protocol, reporting_of(options)
+            )
 
     def score(
         self,
@@ -152,6 +176,88 @@ class Workspace:
         with self._job("score", options, {"source": found.path, "model": model, "out": out}) as job:
             return score.score(job, found, row, path)
 
+    def evaluate(
+        self,
+        model: str,
+        *others: str,
+        dataset: str | None = None,
+        **options: Unpack[EvaluateOptions],
+    ) -> Evaluation | list[Evaluation]:
+        """Metrics, audit and report: on a model's own test part, or on what it never saw of a
+        dataset. Several models are compared on the images that none saw, and give a list."""
+        check_keywords(options, EvaluateOptions)
+        rows = [find_model(self.store, name) for name in (model, *others)]
+        with self._job("evaluate", options, {"model": [model, *others], "dataset": dataset}) as job:
+            results = evaluate(job, rows, dataset, reporting_of(options))
+        return results if others else results[0]
+
+    def threshold(
+        self, model: str, *, label: str, sensitivity: float, **options: Unpack[JobOptions]
+    ) -> ThresholdResult:
+        """Save a new version of a model that calls one class at a target sensitivity."""
+        check_keywords(options, JobOptions)
+        row = find_model(self.store, model)
+        given = {"model": model, "label": label, "sensitivity": sensitivity}
+        with self._job("threshold", options, given) as job:
+            return set_threshold(job, row, label, sensitivity)
+
+    def explain(
+        self,
+        image: Location,
+        *,
+        model: str,
+        label: str | None = None,
+        out: Location = "explanation.png",
+        device: Device = "auto",
+    ) -> "Explanation":
+        """Draw a heat map of why a model scores a class, with the training images behind it."""
+        from cxrflow.workflows.explain import explain
+
+        return explain(
+            self.store, image, model, label=label, out=out, execution=Execution("inline", device)
+        )
+
+    def similar(
+        self,
+        image: Location,
+        *,
+        features: str | None = None,
+        k: int = 10,
+        where: str | None = None,
+        device: Device = "auto",
+    ) -> list["Neighbour"]:
+        """The stored images nearest to an id or a file; ``where`` filters on labels and images."""
+        from cxrflow.workflows.similar import similar
+
+        return similar(
+            self.store,
+            image,
+            features=features,
+            k=k,
+            where=where,
+            execution=Execution("inline", device),
+        )
+
+    def submit(
+        self,
+        address: str,
+        *,
+        job_file: Location | None = None,
+        arguments: Sequence[str] = (),
+        wait: bool = True,
+    ) -> "Submitted":
+        """Run a job file, or a command's arguments, on a Ray cluster against this store."""
+        from cxrflow.workflows.submit import submit
+
+        return submit(
+            address,
+            job_file=job_file,
+            arguments=arguments,
+            wait=wait,
+            store=self.store.root,
+            log=self._progress.note,
+        )
+
     def query(
         self, sql: str, parameters: Sequence[object] = (), *, out: Location | None = None
     ) -> pa.Table:
@@ -165,7 +271,7 @@ class Workspace:
     def features(self, name: str, ids: Sequence[str]) -> np.ndarray:
         """float32 (len(ids), length) from a feature set, in the order of ``ids``."""
         self.store.require()
-        return read_features(self.store, name, [ids] if isinstance(ids, str) else ids)
+        return read_features(self.store, name, listed(ids))
 
     def model(self, name: str, *, device: Device = "auto", precision: Precision = "auto") -> Model:
         """``NAME@N``, or what was last trained under ``NAME``, for predictions in this process."""
@@ -190,6 +296,68 @@ class Workspace:
             {"name": key, "description": load_recipe(key).description, "toml": file.read_text()}
             for key, file in files.items()
         ]
+
+    def verify(self) -> Verdict:
+        """Look for repeated keys, missing or altered artifacts and dangling rows."""
+        return verify(self.store)
+
+    def compact(self, *, purge: bool = False) -> Cleaned:
+        """Merge small files and refresh indexes. ``purge`` frees all old versions at once."""
+        with self._upkeep("compact", {"purge": purge}, exclusive=purge):
+            return cleanup.compact(self.store, purge)
+
+    def remove(
+        self,
+        *,
+        model: str | Sequence[str] = (),
+        features: str | Sequence[str] = (),
+        pixels: bool = False,
+        unused: bool = False,
+    ) -> Cleaned:
+        """Delete model versions, extracted features, cached pixels, or all that nothing uses."""
+        given = {"model": model, "features": features, "pixels": pixels, "unused": unused}
+        with self._upkeep("remove", given, exclusive=True):
+            return cleanup.remove(self.store, listed(model), listed(features), pixels, unused)
+
+    def forget(
+        self,
+        *images: Location,
+        patient: str | None = None,
+        dataset: str | None = None,
+        yes: bool = False,
+    ) -> Erasure:
+        """Erase images or a patient for good. Without ``yes``, only say what would go."""
+        wanted = [str(image) for image in images], patient, dataset
+        if not yes:
+            return plan_erasure(self.store, *wanted)
+        # The run's record must not name whom it erased, even in an error.
+        with self._upkeep("forget", {}, exclusive=True) as run:
+            run["error"] = None
+            erasure = plan_erasure(self.store, *wanted)
+            erase(self.store, erasure)
+        return replace(erasure, erased=True)
+
+    def export(self, model: str, file: Location) -> Moved:
+        """Write a model as one file, with no path or patient id in it."""
+        return bundle.export_model(self.store, model, file)
+
+    def import_(self, file: Location, *, name: str | None = None) -> Moved:
+        """Add an exported model to this store."""
+        if name is not None:
+            check_model_name(name)
+        with local_copy(absolute(file)) as path:
+            index = bundle.read_index(path)
+            self.store.create()
+            with self._upkeep("import", {"file": file, "name": name}, exclusive=False) as run:
+                return Moved(
+                    bundle.import_model(self.store, path, index, name, run["run_id"]), str(file)
+                )
+
+    def _upkeep(
+        self, command: str, given: Mapping[str, Any], exclusive: bool
+    ) -> AbstractContextManager[dict[str, Any]]:
+        self.store.require()
+        return recorded(self.store, command, given, exclusive)
 
     def _job(
         self, command: str, options: Mapping[str, Any], given: Mapping[str, Any]

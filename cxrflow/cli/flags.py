@@ -3,14 +3,16 @@
 import functools
 import inspect
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Option
+from typer import Argument, BadParameter, Option
 
 from cxrflow.workflows.settings import Device, EngineKind, Precision
 
 Command = Callable[..., None]
+Image = Annotated[str, Argument(help="An image's path, its id, or the start of its id.")]
+ModelName = Annotated[str, Argument(help="NAME, or NAME@N for one version.")]
+Out = Annotated[str | None, Option(help="Write the rows to a .csv or .parquet file.")]
 
 
 def _flag(
@@ -30,7 +32,7 @@ STORE = [
         "store",
         str | None,
         None,
-        "The store's folder.",
+        "A folder, or an s3:// URI.",
         envvar="CXRFLOW_STORE",
         show_default="./cxrflow-store",
     ),
@@ -38,9 +40,11 @@ STORE = [
 ]
 
 _job = functools.partial(_flag, "Execution")
+DEVICE = [_job("device", Device, "auto", "auto takes a GPU when there is one.")]
+AUDIT = [_job("audit", bool, True, "Check for leaks and shortcuts.", spelling="--audit/--no-audit")]
 JOB = [
     _job("engine", EngineKind, "auto", "auto uses Ray for large work, or when RAY_ADDRESS is set."),
-    _job("device", Device, "auto", "auto takes a GPU when there is one."),
+    *DEVICE,
     _job("precision", Precision, "auto", "Naming one recomputes rows made with the other."),
     _job("pixels", bool, True, "Keep each image at 224 px.", spelling="--pixels/--no-pixels"),
 ]
@@ -49,7 +53,7 @@ _label = functools.partial(_flag, "Labels")
 LABELS = [
     _label(
         "labels",
-        Path | None,
+        str | None,
         None,
         "A label table (CSV, TSV, Parquet, xlsx), in place of class folders.",
     ),
@@ -63,8 +67,8 @@ LABELS = [
         None,
         "A regular expression that finds the patient in a path.",
     ),
-    _label("train_list", Path | None, None, "A file of training images' names, one a line."),
-    _label("test_list", Path | None, None, "A file of test images' names, one a line."),
+    _label("train_list", str | None, None, "A file of training images' names, one a line."),
+    _label("test_list", str | None, None, "A file of test images' names, one a line."),
     _label("reset_labels", bool, False, "Drop the label options of this source's last ingest."),
 ]
 
@@ -90,6 +94,14 @@ TRAINING = [
     _train("max_per_class", int | None, None, "The most training images of one class."),
     _train("max_test_per_class", int | None, None, "The most test images of one class."),
 ]
+
+
+def pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
+    """Split each ``key=value`` of a repeated flag."""
+    for text in texts or ():
+        if "=" not in text:
+            raise BadParameter(f"{text!r} has no =", param_hint=flag)
+    return {key.strip(): value.strip() for key, _, value in (t.partition("=") for t in texts or ())}
 
 
 def with_flags(*groups: list[inspect.Parameter]) -> Callable[[Command], Command]:

@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from cxrflow.workflows.ablate import Ablation
+    from cxrflow.workflows.explain import Explanation
+    from cxrflow.workflows.similar import Neighbour
 
 _MOST_ROWS = 1_000
 _RATES = ("specificity", "sensitivity", "macro_f1", "one_vs_rest_accuracy", "accuracy")
@@ -55,6 +57,23 @@ def ablations(out: Output, studies: list["Ablation"]) -> None:
     out.line(f"On the {studies[0].metrics['images']:,} test images of the saved fit.")
 
 
+def explanation(out: Output, result: "Explanation") -> None:
+    out.line(f"{result.model} says {result.label} ({percent(result.confidence)}).")
+    _section(
+        out,
+        "Training images behind it",
+        [vars(e) | {"image_id": e.image_id[:12]} for e in result.evidence],
+    )
+    out.line(f"\nWrote the heat map for {result.explained} to {result.out}.")
+
+
+def neighbours(out: Output, found: list["Neighbour"]) -> None:
+    out.table(
+        ["image_id", "distance", "label", "path"],
+        [(n.image_id[:12], n.distance, n.label, n.path) for n in found],
+    )
+
+
 def recipes(out: Output, found: list[dict[str, str]]) -> None:
     out.table(["recipe", "description"], [(r["name"], r["description"]) for r in found])
     out.next("recipes", "default")
@@ -74,6 +93,7 @@ def _section(out: Output, title: str, records: list[dict[str, Any]]) -> None:
 def _model_row(model: dict[str, Any]) -> dict[str, Any]:
     notes = {
         f"trained on old labels ({model['changed_labels']:,} changed)": model["changed_labels"],
+        "to be retrained: it learned from forgotten images": model["needs_retraining"],
         "predates the current preprocessing": model["old_preprocessing"],
         "uncalibrated": not model["calibrated"],
     }

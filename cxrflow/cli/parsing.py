@@ -6,6 +6,7 @@ from typing import Any
 from typer import TyperException
 from typer.main import get_group
 
+from cxrflow.cli.flags import pairs
 from cxrflow.errors import CxrflowError
 
 
@@ -22,6 +23,8 @@ def parse(words: Sequence[str]) -> dict[str, Any]:
         raise WrongUsage(f"A job is a .toml file, or -- and then one of {', '.join(commands)}.")
     try:
         context = commands[words[0]].make_context(words[0], list(words[1:]), help_option_names=[])
+        if "set" in context.params:
+            context.params["set"] = pairs("--set", context.params["set"])
     except TyperException as error:
         raise WrongUsage(f"cxrflow {words[0]}: {error.format_message()}") from None
     sources = {name: context.get_parameter_source(name) for name in context.params}

@@ -9,7 +9,7 @@ import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 Result = TypeVar("Result")
 
@@ -34,6 +34,7 @@ def plural(count: int, noun: str) -> str:
 class Output:
     store: str | None
     as_json: bool
+    stream: TextIO | None = None
 
     def show(self, result: Result, describe: Callable[["Output", Result], None]) -> None:
         if self.as_json:
@@ -42,7 +43,7 @@ class Output:
             describe(self, result)
 
     def line(self, text: str = "") -> None:
-        print(printable(text))
+        print(printable(text), file=self.stream)
 
     def command(self, *words: str) -> str:
         """A command line that can be pasted into a shell, and that uses the same store."""

@@ -1,18 +1,21 @@
 """What each job says when it ends."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cxrflow.cli.printing import Output, percent, plural
 
 if TYPE_CHECKING:
+    from cxrflow.evaluation.audit import Check
+    from cxrflow.workflows.evaluate import Evaluation
     from cxrflow.workflows.extract import Counts, ExtractResult
     from cxrflow.workflows.ingest import IngestResult
     from cxrflow.workflows.score import ScoreResult
+    from cxrflow.workflows.threshold import ThresholdResult
     from cxrflow.workflows.train import TrainResult
 
 _EXAMPLES = 5
-_RATES = ("sensitivity", "specificity", "precision", "f1")
+_RATES = ("sensitivity", "specificity", "precision", "f1", "roc_auc")
 
 
 def ingest(out: Output, result: "IngestResult") -> None:
@@ -45,6 +48,8 @@ def score(out: Output, result: "ScoreResult") -> None:
     out.table(["label", "files"], result.labels.items())
     if result.seen:
         out.line(f"The model was trained on {result.seen:,} of these files; see the part column.")
+    if result.unfamiliar:
+        out.line(f"Unlike the training images: {result.unfamiliar:,}; see the unfamiliar column.")
     if result.out is not None:
         out.line(f"Wrote {result.out}.")
     model = f"model = '{result.model}'"
@@ -52,6 +57,43 @@ def score(out: Output, result: "ScoreResult") -> None:
         f"select path, label, confidence from predictions join files using (image_id) where {model}"
     )
     out.next("query", f"{sql} order by confidence limit 10")
+
+
+def evaluate(out: Output, results: "Evaluation | list[Evaluation]") -> None:
+    for number, result in enumerate(results if isinstance(results, list) else [results]):
+        metrics = result.metrics
+        out.line("\n" * bool(number) + f"{result.model}. {result.scope}: {_headline(metrics)}.")
+        _per_class(out, metrics)
+        if result.left_out:
+            out.line(f"Left out: {_reasons(result.left_out)}.")
+        for column, strata in result.by_column.items():
+            out.line()
+            out.table(
+                [column, "tested", "result"],
+                [(value, m["images"], _headline(m)) for value, m in strata.items()],
+            )
+        for other, gaps in result.differences.items():
+            out.line(f"\nLess {other}:")
+            out.table(
+                ["metric", "difference"],
+                [(m, percent(g["difference"]) + _interval(g["interval"])) for m, g in gaps.items()],
+            )
+        _audit(out, result.audit, result.report)
+
+
+def threshold(out: Output, result: "ThresholdResult") -> None:
+    out.line(
+        f"{result.model} calls {result.label} at a probability of {result.threshold:.3f} or more."
+    )
+    out.line(
+        f"On held-out training images: sensitivity {percent(result.sensitivity)}, "
+        f"specificity {percent(result.specificity)}."
+    )
+    out.next("evaluate", result.model)
+
+
+def _reasons(left_out: dict[str, int]) -> str:
+    return "; ".join(f"{count:,} {reason}" for reason, count in left_out.items())
 
 
 def _counts(out: Output, title: str, counts: "Counts") -> None:
@@ -130,29 +172,52 @@ def _model(out: Output, result: "TrainResult") -> None:
     sizes = ", ".join(f"{count:,} {part}" for part, count in first["images"].items() if count)
     reused = ", already trained" if result.reused else ""
     out.line(f"Model {result.model} ({result.recipe} recipe{reused}): {sizes} images.")
-    headline = f"accuracy {percent(metrics['accuracy'])}, macro F1 {percent(metrics['macro_f1'])}"
     if len(result.fits) > 1:
-        out.line(
-            f"Mean of {len(result.fits)} fits: {headline} "
-            f"(accuracy SD {percent(metrics['accuracy_sd'])})."
-        )
+        out.line(f"Mean of {len(result.fits)} fits: {_headline(metrics)}.")
         out.line(
             f"The saved model is the first fit: accuracy {percent(first['metrics']['accuracy'])}."
         )
     else:
-        out.line(f"Test {headline}.")
-    rows = [
-        (name, r["images"], *(percent(r[rate]) for rate in _RATES))
-        for name, r in metrics["per_class"].items()
-    ]
-    out.table(["class", "tested", *_RATES], rows)
+        out.line(f"Test {_headline(metrics)}.")
+    _per_class(out, metrics)
     if result.protocol.split_by == "image":
         out.line("The split is by image, so a patient can be on both sides and raise the score.")
     elif result.without_patient and result.ingest is None:
         unknown = ", ".join(f"{count:,} {name}" for name, count in result.without_patient.items())
         out.line(f"Leakage is unchecked for images with no known patient: {unknown}.")
     if result.left_out:
-        reasons = "; ".join(f"{count:,} {reason}" for reason, count in result.left_out.items())
+        reasons = _reasons(result.left_out)
         out.line(f"Left out: {reasons}. To list them: {out.command('query', 'from left_out')}")
     if not result.calibrated:
         out.line("Probabilities are uncalibrated: set validation_size to hold out images for that.")
+    _audit(out, result.audit, result.report)
+
+
+def _interval(interval: Sequence[float] | None) -> str:
+    return "" if interval is None else f" ({percent(interval[0])} to {percent(interval[1])})"
+
+
+def _headline(metrics: dict[str, Any]) -> str:
+    names = {"accuracy": "accuracy", "macro_f1": "macro F1"}
+    return ", ".join(
+        f"{title} {percent(metrics[key])}{_interval(metrics['intervals'][key])}"
+        for key, title in names.items()
+    )
+
+
+def _per_class(out: Output, metrics: dict[str, Any]) -> None:
+    rows = [
+        (name, r["images"], *(percent(r[rate]) for rate in _RATES))
+        for name, r in metrics["per_class"].items()
+    ]
+    out.table(["class", "tested", *_RATES], rows)
+
+
+def _audit(out: Output, checks: Sequence["Check"], report: str) -> None:
+    if checks:
+        out.line("\nAudit")
+    for check in checks:
+        out.line(f"  {check.status:<12}{check.check}: {check.detail}")
+        if check.status in ("warn", "fail"):
+            out.line(f"  {'':<12}{check.advice}")
+    out.line(f"\nReport: {report}")

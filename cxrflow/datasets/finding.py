@@ -10,7 +10,7 @@ from cxrflow.errors import CxrflowError
 
 STORE_MARKER = "cxrflow-store.json"
 
-_CLUTTER = frozenset({"__MACOSX", "DICOMDIR", "dicomdir", "Dicomdir", "$RECYCLE.BIN", "@eaDir"})
+CLUTTER = frozenset({"__MACOSX", "DICOMDIR", "dicomdir", "Dicomdir", "$RECYCLE.BIN", "@eaDir"})
 # One slash is enough, because a Path collapses the two.
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")
 _INT64_MASK = 2**63 - 1
@@ -94,7 +94,7 @@ class _Walk:
         folders = []
         for entry in os.scandir(folder):
             name = entry.name
-            if name[0] == "." or name in _CLUTTER:
+            if name[0] == "." or name in CLUTTER:
                 self._skip(entry)
             elif not name.isascii() and not _is_utf8(name):
                 self.unreadable.append((_escape(entry.path), "the name is not valid UTF-8"))

@@ -18,6 +18,8 @@ SIZE = 256
 
 _ANATOMY, _EXPOSURE, _FINDING, _CLASS, _VISITS = range(5)
 
+DEMO_DATASET = "synthetic-phantoms"
+
 
 def write_phantoms(folder: Path, patients: int = 60, seed: int = 0) -> None:
     """Write 1 to 3 PNGs a patient into a folder per finding, keeping files that are there."""

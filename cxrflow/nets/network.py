@@ -35,6 +35,8 @@ class _NoRandomFill(TorchFunctionMode):
 def create_backbone(name: str, *, pretrained: bool = False) -> Any:
     """A timm model without its classifier. Unless `pretrained`, its weights await loading."""
     with _NoRandomFill():
+        if not timm.is_model(name) or ":" in name:  # A prefix would have timm fetch a config.
+            raise RuntimeError("not in timm's registry")
         return timm.create_model(name, pretrained=pretrained, num_classes=0).eval()
 
 

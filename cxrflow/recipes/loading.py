@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from cxrflow.errors import CxrflowError
+from cxrflow.locations import is_remote
 from cxrflow.recipes.spec import Recipe
 
 _BUILTIN = Path(__file__).parent / "builtin"
@@ -44,22 +45,19 @@ def load_recipe(
         raise CxrflowError(f"The recipe {path} is not valid TOML: {error}.") from error
     fields = _checked(fields, recipe).model_dump(mode="json")
     for network in fields["networks"].values():
-        if network["weights"] is not None:
+        if network["weights"] is not None and not is_remote(network["weights"]):
             network["weights"] = str(path.parent / Path(network["weights"]).expanduser())
     for key, value in (overrides or {}).items():
         _override(fields, key.split("."), value, key)
     return _checked(fields, recipe)
 
 
-def parse_override(text: str) -> tuple[str, Any]:
-    """Split ``key=value``. The value is TOML, or else plain text; ``none`` clears a field."""
-    key, equals, value = (part.strip() for part in text.partition("="))
-    if not equals:
-        raise CxrflowError(f"--set takes key=value, not {text!r}.")
+def parse_value(text: str) -> Any:
+    """An override as typed: TOML, or else plain text; ``none`` clears a field."""
     try:
-        return key, tomllib.loads(f"value = {value}")["value"]
+        return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        return key, None if value == "none" else value
+        return None if text == "none" else text
 
 
 def _override(node: Any, path: list[str], value: Any, key: str) -> None:

@@ -1,6 +1,8 @@
 """Files kept beside the tables: immutable blobs named by hash, and training checkpoints."""
 
 import json
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,32 +10,56 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from cxrflow.atomic import replacing
+from cxrflow import locations
 from cxrflow.errors import CxrflowError
 from cxrflow.hashing import canonical_json, content_hash
+
+DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
 @dataclass(frozen=True)
 class Artifacts:
-    folder: Path
+    folder: str
+
+    def location(self, digest: str) -> str:
+        if not DIGEST.fullmatch(digest):
+            raise CxrflowError(f"{digest!r} is not the hash of an artifact.")
+        return f"{self.folder}/{digest}"
+
+    def digests(self) -> set[str]:
+        return {name for name in locations.names_in(self.folder) if DIGEST.fullmatch(name)}
 
     def put(self, data: bytes) -> str:
         digest = content_hash(data)
-        if not (self.folder / digest).exists():
-            _write(self.folder / digest, data)
+        locations.write_bytes(self.location(digest), data)
         return digest
 
+    def read(self, digest: str) -> bytes:
+        try:
+            data = locations.read_bytes(self.location(digest))
+        except FileNotFoundError:
+            raise self._damaged(digest, "missing") from None
+        if content_hash(data) != digest:
+            raise self._damaged(digest, "altered")
+        return data
+
     def path(self, digest: str) -> Path:
-        path = self.folder / digest
-        if not path.exists():
-            raise CxrflowError(f"The store has lost the file {path}. Restore it from a backup.")
-        return path
+        """A local file, for weights. Those of a store on S3 are downloaded once to each machine."""
+        if not locations.is_remote(self.folder):
+            if not locations.is_file(self.location(digest)):
+                raise self._damaged(digest, "missing")
+            return Path(self.location(digest))
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        local = Artifacts(str(cache / "cxrflow"))
+        if not locations.is_file(local.location(digest)):
+            local.put(self.read(digest))
+        return local.path(digest)
 
     def put_json(self, value: object) -> str:
         return self.put(canonical_json(value))
 
     def json(self, digest: str) -> Any:
-        return json.loads(self.path(digest).read_bytes())
+        return json.loads(self.read(digest))
 
     def put_arrays(self, arrays: dict[str, np.ndarray]) -> str:
         return self.put(safetensors.numpy.save(arrays))
@@ -41,27 +67,27 @@ class Artifacts:
     def arrays(self, digest: str) -> dict[str, np.ndarray]:
         return safetensors.numpy.load_file(self.path(digest))
 
+    def _damaged(self, digest: str, fault: str) -> CxrflowError:
+        return CxrflowError(
+            f"The store's file {self.location(digest)} is {fault}. Restore it from a backup; "
+            "`cxrflow verify` checks the rest."
+        )
+
 
 @dataclass(frozen=True)
 class Checkpoints:
     """The last finished epoch of each fine-tuning that has no weights yet, by training key."""
 
-    folder: Path
+    folder: str
 
     def save(self, training: str, data: bytes) -> None:
-        _write(self.folder / training, data)
+        locations.write_bytes(f"{self.folder}/{training}", data)
 
     def load(self, training: str) -> bytes | None:
         try:
-            return (self.folder / training).read_bytes()
+            return locations.read_bytes(f"{self.folder}/{training}")
         except FileNotFoundError:
             return None
 
     def discard(self, training: str) -> None:
-        (self.folder / training).unlink(missing_ok=True)
-
-
-def _write(path: Path, data: bytes) -> None:
-    path.parent.mkdir(exist_ok=True)
-    with replacing(path) as file:
-        file.write(data)
+        locations.remove(f"{self.folder}/{training}")

@@ -1,12 +1,11 @@
-"""A store: a LanceDB directory with a format version."""
+"""A store: a LanceDB directory with a format version, on a file system or on S3."""
 
 import json
-import os
 from pathlib import Path
 
 import lance
 
-from cxrflow.atomic import replacing
+from cxrflow import locations
 from cxrflow.datasets.finding import STORE_MARKER
 from cxrflow.errors import CxrflowError
 from cxrflow.store.artifacts import Artifacts, Checkpoints
@@ -17,29 +16,37 @@ _CACHE_BYTES = 256 << 20
 
 
 class Store:
-    """Opening writes nothing; ``create`` does. It pickles as its path, for workers to reopen."""
+    """Opening writes nothing; ``create`` does. It travels to workers as its location."""
 
-    def __init__(self, location: str | os.PathLike[str]) -> None:
-        if "://" in str(location):
-            raise CxrflowError(
-                f"The store {location} is a URI, but a store must be a folder. "
-                "Give a local or mounted path."
-            )
-        self.root = Path(location).expanduser().resolve()
-        self.artifacts = Artifacts(self.root / "artifacts")
-        self.checkpoints = Checkpoints(self.root / "checkpoints")
+    def __init__(self, location: locations.Location) -> None:
+        root = locations.absolute(location)
+        self.root = root if locations.is_remote(root) else str(Path(root).resolve())
+        self.artifacts = Artifacts(f"{self.root}/artifacts")
+        self.checkpoints = Checkpoints(f"{self.root}/checkpoints")
+        self._marker = f"{self.root}/{STORE_MARKER}"
         self._session = lance.Session(_CACHE_BYTES, _CACHE_BYTES)
-        if self.exists():
-            self._check_format()
+        self.exists()
 
-    def __reduce__(self) -> tuple[type["Store"], tuple[Path]]:
-        return Store, (self.root,)
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        return _on_worker, (self.root,)
 
     def __getitem__(self, spec: TableSpec) -> Table:
-        return Table(spec, self._table_path(spec.name), self._session)
+        return Table(spec, self._table_location(spec.name), self._session)
 
     def exists(self) -> bool:
-        return (self.root / STORE_MARKER).exists()
+        """Whether there is a store here. One in a newer format is refused."""
+        try:
+            version = int(json.loads(locations.read_bytes(self._marker))["format"])
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except (ValueError, KeyError, TypeError) as error:
+            raise CxrflowError(f"{self._marker} is damaged. Restore it from a backup.") from error
+        if version > FORMAT_VERSION:
+            raise CxrflowError(
+                f"The store at {self.root} has format {version}, and this cxrflow reads up to "
+                f"format {FORMAT_VERSION}. Upgrade cxrflow."
+            )
+        return True
 
     def require(self) -> None:
         if not self.exists():
@@ -51,39 +58,45 @@ class Store:
     def create(self) -> None:
         if self.exists():
             return
-        self.root.mkdir(parents=True, exist_ok=True)
         # A job starting beside this one writes the marker before anything else that is visible.
-        occupied = any(entry.name != "lost+found" for entry in self.root.glob("[!.]*"))
-        if occupied and not self.exists():
+        visible = [n for n in locations.names_in(self.root) if n[0] != "." and n != "lost+found"]
+        if (visible or locations.is_file(self.root)) and not self.exists():
             raise CxrflowError(
-                f"{self.root} holds other files and is not a store. "
+                f"{self.root} holds other data and is not a store. "
                 "Give --store a new or empty folder."
             )
-        with replacing(self.root / STORE_MARKER) as file:
-            file.write(json.dumps({"format": FORMAT_VERSION}).encode())
+        locations.write_bytes(self._marker, json.dumps({"format": FORMAT_VERSION}).encode())
 
     def table_names(self) -> list[str]:
-        return sorted(path.stem for path in self.root.glob("*.lance"))
+        names = locations.names_in(self.root)
+        return sorted(name.removesuffix(".lance") for name in names if name.endswith(".lance"))
 
     def dataset(self, name: str) -> lance.LanceDataset | None:
-        return open_dataset(self._table_path(name), self._session)
+        return open_dataset(self._table_location(name), self._session)
 
     def stored_table(self, name: str) -> Table | None:
-        """A per-image table whose layout is read from the store."""
+        """A table by name, with its layout read from the store."""
         dataset = self.dataset(name)
-        return None if dataset is None else self[TableSpec(name, dataset.schema, "image_id")]
+        return None if dataset is None else self[TableSpec.stored(name, dataset.schema)]
 
-    def _table_path(self, name: str) -> Path:
-        return self.root / f"{name}.lance"
+    def drop_table(self, name: str) -> None:
+        # Versions go first, so that an interrupted drop leaves no table with missing data.
+        locations.remove(f"{self._table_location(name)}/_versions")
+        locations.remove(self._table_location(name))
+        self._session = lance.Session(_CACHE_BYTES, _CACHE_BYTES)
 
-    def _check_format(self) -> None:
-        marker = self.root / STORE_MARKER
-        try:
-            version = int(json.loads(marker.read_bytes())["format"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise CxrflowError(f"{marker} is damaged. Restore it from a backup.") from error
-        if version > FORMAT_VERSION:
-            raise CxrflowError(
-                f"The store at {self.root} has format {version}, and this cxrflow reads up to "
-                f"format {FORMAT_VERSION}. Upgrade cxrflow."
-            )
+    def size(self) -> int:
+        return sum(file.size for file in locations.files_under(self.root))
+
+    def _table_location(self, name: str) -> str:
+        return f"{self.root}/{name}.lance"
+
+
+def _on_worker(root: str) -> Store:
+    store = Store(root)
+    if not store.exists():
+        raise CxrflowError(
+            f"A worker cannot see the store at {root}. Put the store on S3, or on a file system "
+            "that every node mounts at that path."
+        )
+    return store

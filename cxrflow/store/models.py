@@ -5,11 +5,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import pyarrow.compute as pc
-
 from cxrflow.errors import CxrflowError
 from cxrflow.store.directory import Store
-from cxrflow.store.schemas import MODEL_NAMES, MODELS
+from cxrflow.store.runs import now
+from cxrflow.store.schemas import MODEL_NAMES, MODELS, REMOVED_MODELS
 from cxrflow.store.table import matching
 
 
@@ -50,5 +49,7 @@ def publish_model(store: Store, name: str, row: Mapping[str, Any]) -> dict[str, 
         if same:
             store[MODEL_NAMES].upsert([{"name": name, "model": same[0]["model"]}])
             return same[0]
-        version = (pc.max(versions["version"]).as_py() or 0) + 1
-        models.insert([{**row, "model": f"{name}@{version}", "name": name, "version": version}])
+        removed = store[REMOVED_MODELS].read(matching(name=name))
+        version = max([0, *versions["version"].to_pylist(), *removed["version"].to_pylist()]) + 1
+        identity = {"model": f"{name}@{version}", "name": name, "version": version}
+        models.insert([{**row, **identity, "created": now()}])

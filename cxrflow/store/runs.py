@@ -1,17 +1,18 @@
 """The record of jobs: what was asked, when, and how it ended."""
 
+import contextlib
 import json
-import os
 import socket
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-import psutil
 import pyarrow as pa
 
+from cxrflow.errors import CxrflowError
 from cxrflow.store.directory import Store
+from cxrflow.store.leases import holding, live_leases
 from cxrflow.store.schemas import RUNS
 
 
@@ -19,38 +20,41 @@ def now() -> datetime:
     return datetime.now(UTC).replace(tzinfo=None)
 
 
-def start_run(store: Store, command: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    run = {
+@contextlib.contextmanager
+def recorded(
+    store: Store, command: str, arguments: Mapping[str, Any], exclusive: bool = False
+) -> Iterator[dict[str, Any]]:
+    """Yield the run's row, which is stored again, with any changes, when the block ends."""
+    run: dict[str, Any] = {
         "run_id": uuid.uuid4().hex,
         "command": command,
         "arguments": json.dumps(arguments, default=str),
         "status": "running",
         "host": socket.gethostname(),
-        "pid": os.getpid(),
         "started": now(),
     }
-    store[RUNS].insert([run])
-    return run
-
-
-def end_run(store: Store, run: Mapping[str, Any], **outcome: str | None) -> None:
-    store[RUNS].upsert([{**run, **outcome, "ended": now()}])
-    store[RUNS].tidy()
+    with holding(store, run["run_id"], command, exclusive):
+        store[RUNS].insert([run])
+        try:
+            yield run
+        except BaseException as failure:
+            status = "failed" if isinstance(failure, Exception) else "interrupted"
+            # The store itself may be what failed, and then the first error is the one to show.
+            with contextlib.suppress(OSError, ValueError, CxrflowError):
+                ending = {"status": status, "error": run.get("error", str(failure)), "ended": now()}
+                store[RUNS].upsert([run | ending])
+            raise
+        store[RUNS].upsert([run | {"status": "done", "ended": now()}])
+        store[RUNS].tidy()
 
 
 def read_runs(store: Store) -> pa.Table:
-    """All runs, oldest first. One whose process on this host is gone reads as ``killed``."""
+    """All runs, oldest first. One that never ended and holds no lease reads as ``killed``."""
+    alive = {lease.run_id for lease in live_leases(store)}
     runs = store[RUNS].read().sort_by("started")
-    facts = runs.select(["status", "host", "pid", "started"]).to_pylist()
-    status = ["killed" if _was_killed(**run) else run["status"] for run in facts]
+    alive |= {lease.run_id for lease in live_leases(store)}
+    status = [
+        "killed" if run["status"] == "running" and run["run_id"] not in alive else run["status"]
+        for run in runs.select(["run_id", "status"]).to_pylist()
+    ]
     return runs.set_column(runs.column_names.index("status"), "status", pa.array(status, "string"))
-
-
-def _was_killed(status: str, host: str, pid: int, started: datetime) -> bool:
-    if status != "running" or host != socket.gethostname():
-        return False
-    try:
-        # A younger process has only inherited the number.
-        return psutil.Process(pid).create_time() > started.replace(tzinfo=UTC).timestamp() + 2
-    except psutil.NoSuchProcess:
-        return True

@@ -24,6 +24,11 @@ class TableSpec:
     index: str | None = None
     """The column with a B-tree, for tables that grow with the number of images."""
 
+    @classmethod
+    def stored(cls, name: str, schema: pa.Schema) -> "TableSpec":
+        """The spec of a table that exists: a fixed one, or else a step's, keyed by image id."""
+        return next((spec for spec in FIXED if spec.name == name), cls(name, schema, "image_id"))
+
     @property
     def keys(self) -> list[str]:
         return [field.name for field in self.schema if field.metadata == _KEY_MARK]
@@ -77,7 +82,7 @@ CURVES = _table(
     validation_accuracy=_FLOAT,
     seconds=_FLOAT,
 )
-FEATURE_SETS = _table("feature_sets", {"name": _TEXT}, table_name=_TEXT)
+FEATURE_SETS = _table("feature_sets", {"name": _TEXT}, table_name=_TEXT, weights=_TEXT, size=_INT)
 SPLITS = _table(
     "splits",
     {"split": _TEXT, "repeat": _INT, "fold": _INT, "image_id": _TEXT},
@@ -107,9 +112,31 @@ MODELS = _table(
     trainings=pa.list_(
         pa.struct({"network": _TEXT, "repeat": _INT, "fold": _INT, "training": _TEXT})
     ),
+    tables=_TEXTS,
+    artifacts=_TEXTS,
     run_id=_TEXT,
     created=_TIME,
 )
+TESTED = _table(
+    "tested",
+    {"fitting": _TEXT, "repeat": _INT, "fold": _INT, "image_id": _TEXT},
+    "image_id",
+    predicted=_INT,
+    probabilities=_FLOATS,
+)
+EVALUATIONS = _table(
+    "evaluations",
+    {"evaluation": _TEXT},
+    model=_TEXT,
+    dataset=_TEXT,
+    result=_TEXT,
+    report=_TEXT,
+    shown=_TEXTS,
+    created=_TIME,
+)
+REMOVED_MODELS = _table("removed_models", {"name": _TEXT, "version": _INT})
+FORGOTTEN = _per_image("forgotten")
+FORGOTTEN_SPLITS = _table("forgotten_splits", {"split": _TEXT})
 MODEL_NAMES = _table("model_names", {"name": _TEXT}, model=_TEXT)
 RUNS = _table(
     "runs",
@@ -121,7 +148,6 @@ RUNS = _table(
     result=_TEXT,
     engine=_TEXT,
     host=_TEXT,
-    pid=_INT,
     started=_TIME,
     ended=_TIME,
 )
@@ -139,6 +165,8 @@ IMAGES = _per_image(
     decoder=_INT,
     preprocessing=_INT,
 )
+
+FIXED = tuple(value for value in list(globals().values()) if isinstance(value, TableSpec))
 
 
 def pixels_table(fingerprint: str, size: int) -> TableSpec:
@@ -176,5 +204,6 @@ def predictions_table(fingerprint: str) -> TableSpec:
         label=_TEXT,
         confidence=pa.float32(),
         probabilities=_FLOATS,
+        unfamiliar=pa.bool_(),
         precision=_TEXT,
     )

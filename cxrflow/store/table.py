@@ -1,15 +1,16 @@
 """One primary-keyed Lance table that any number of jobs may write at once."""
 
 import contextlib
+import re
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import lance
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cxrflow.locations import files_under, is_remote, remove
 from cxrflow.store.schemas import TableSpec
 
 _KEYS_PER_FILTER = 2_000
@@ -17,7 +18,8 @@ _RETRIES, _RETRY_TIME = 200, timedelta(minutes=10)
 _UNINDEXED_ROWS = 2_000
 _SMALL_FRAGMENTS = 32
 _FRAGMENT_BYTES = 64 << 20
-_OLD_VERSION = timedelta(days=1)
+_OLD_VERSION = timedelta(hours=1)  # Far longer than any one read or commit holds a version.
+_VERSIONS_BETWEEN_SWEEPS = 64
 
 NewRows: TypeAlias = pa.Table | Sequence[Mapping[str, Any]]
 
@@ -31,19 +33,31 @@ def matching(**values: object) -> pc.Expression:
     return condition
 
 
-def open_dataset(path: Path, session: lance.Session) -> lance.LanceDataset | None:
+def open_dataset(location: str, session: lance.Session) -> lance.LanceDataset | None:
     """The newest version of a table, or None until its first commit has landed."""
-    if not any(path.glob("_versions/*.manifest")):
+    try:
+        return lance.dataset(location, session=session, storage_options=_options(location))
+    except ValueError as error:
+        # Lance raises the same type when the storage fails, which must never read as empty.
+        if re.match(r"Dataset at path .* was not found", str(error), re.DOTALL):
+            return None
+        raise OSError(f"Cannot open {location}: {error}") from error
+
+
+def _options(location: str) -> dict[str, str] | None:
+    if not is_remote(location):
         return None
-    return lance.dataset(path, session=session)
+    from cxrflow.s3 import lance_options
+
+    return lance_options()
 
 
 class Table:
     """Reads see the newest version, and a table that was never written reads as empty."""
 
-    def __init__(self, spec: TableSpec, path: Path, session: lance.Session) -> None:
+    def __init__(self, spec: TableSpec, location: str, session: lance.Session) -> None:
         self.spec = spec
-        self._path = path
+        self._location = location
         self._session = session
 
     def read(
@@ -98,14 +112,14 @@ class Table:
         if dataset is not None and dataset.count_rows(where):
             dataset.delete(where, conflict_retries=_RETRIES, retry_timeout=_RETRY_TIME)
 
-    def delete_keys(self, keys: Sequence[str], within: pc.Expression | None = None) -> None:
-        """Delete by values of the indexed column."""
-        assert self.spec.index is not None
-        for where in _filters(self.spec.index, pa.array(keys, pa.string())):
+    def delete_among(
+        self, column: str, values: Sequence[str], within: pc.Expression | None = None
+    ) -> None:
+        for where in _filters(column, pa.array(values, pa.string())):
             self.delete(where if within is None else where & within)
 
-    def tidy(self) -> None:
-        """Merge small fragments and bring the key index up to date, when either is due."""
+    def tidy(self, *, now: bool = False) -> None:
+        """Merge small fragments and update the key index, ``now`` or when either is due."""
         dataset = self._open()
         if dataset is None:
             return
@@ -113,17 +127,43 @@ class Table:
         with contextlib.suppress(OSError, RuntimeError):
             target = self._fragment_rows()
             small = [f for f in dataset.get_fragments() if f.physical_rows < target // 2]
-            if len(small) >= _SMALL_FRAGMENTS:
+            # Rewriting the same few rows adds versions, but no fragments.
+            if (
+                now
+                or len(small) >= _SMALL_FRAGMENTS
+                or dataset.version % _VERSIONS_BETWEEN_SWEEPS < 2
+            ):
                 self._index(dataset, allowed_lag=0)
                 dataset.optimize.compact_files(target_rows_per_fragment=target)
                 dataset.cleanup_old_versions(_OLD_VERSION, error_if_tagged_old_versions=False)
             else:
                 self._index(dataset, allowed_lag=_UNINDEXED_ROWS)
 
+    def purge(self) -> None:
+        """Leave no byte of deleted rows, old versions or unfinished writes. Run it alone."""
+        dataset = self._open()
+        if dataset is None:
+            return
+        if self.spec.index is not None and "key" in _indices(dataset):
+            dataset.drop_index("key")  # It holds keys, such as paths, of deleted rows.
+        dataset.optimize.compact_files(
+            target_rows_per_fragment=self._fragment_rows(), materialize_deletions_threshold=0.0
+        )
+        self._index(dataset, allowed_lag=0)
+        # A version keeps the text of its own operation, such as the filter of a delete.
+        dataset.update_config({"cxrflow.purged": str(dataset.version)})
+        for tag in dataset.tags.list():
+            dataset.tags.delete(tag)
+        dataset.cleanup_old_versions(timedelta(0), delete_unverified=True)
+        # A write that was killed before it took its name is a temporary file to Lance.
+        for file in files_under(self._location):
+            if re.search(r"/\.tmp[^/]*$|#\d+$", file.location):
+                remove(file.location)
+
     def _index(self, dataset: lance.LanceDataset, allowed_lag: int) -> None:
         if self.spec.index is None:
             return
-        indices = {index.name: index for index in dataset.describe_indices()}
+        indices = _indices(dataset)
         if "key" not in indices:
             dataset.create_scalar_index(self.spec.index, "BTREE", name="key")
         elif dataset.count_rows() - indices["key"].num_rows_indexed > allowed_lag:
@@ -139,18 +179,26 @@ class Table:
         return _FRAGMENT_BYTES // row_bytes
 
     def _open(self) -> lance.LanceDataset | None:
-        return open_dataset(self._path, self._session)
+        return open_dataset(self._location, self._session)
 
     def _create(self) -> lance.LanceDataset:
         # Lance's own "create" lets the later of two racing writers overwrite the earlier.
         # A commit that insists on being version 1 fails for the loser instead.
         empty = lance.LanceOperation.Overwrite(self.spec.schema, [])
+        lost = None
         try:
-            lance.LanceDataset.commit(self._path, empty, read_version=0, max_retries=0)
-        except OSError:
-            if self._open() is None:
-                raise
-        return lance.dataset(self._path, session=self._session)
+            lance.LanceDataset.commit(
+                self._location,
+                empty,
+                read_version=0,
+                max_retries=0,
+                storage_options=_options(self._location),
+            )
+        except OSError as error:
+            lost = error
+        if (dataset := self._open()) is None:
+            raise lost or OSError(f"The new table {self._location} has gone.")
+        return dataset
 
     def _merge(self, rows: NewRows, *, replace: bool) -> None:
         if not len(rows):
@@ -168,6 +216,10 @@ class Table:
             merge = merge.when_matched_update_all()
         merge = merge.conflict_retries(_RETRIES).retry_timeout(_RETRY_TIME)
         merge.execute(_first_of_each_key(table, self.spec.keys))
+
+
+def _indices(dataset: lance.LanceDataset) -> dict[str, Any]:
+    return {index.name: index for index in dataset.describe_indices()}
 
 
 def _filters(column: str, keys: pa.Array) -> list[pc.Expression]:

@@ -43,7 +43,8 @@ class Views:
             "codes": self._codes,
             "curves": self._curves,
             "feature_sets": lambda: f"from {self._register('feature_sets', feature_sets(store))}",
-            "models": lambda: f"select * exclude (trainings) from {self._scan(schemas.MODELS)}",
+            "models": self._model_facts,
+            "evaluations": self._evaluations,
             "runs": lambda: f"from {self._register('runs', read_runs(store))}",
         }
         self.names = list(self._definitions)
@@ -128,6 +129,18 @@ class Views:
             from {self._scan(schemas.DATASETS)} join {self._scan(schemas.COPIES)}
                 on copies_of = images"""
 
+    def _model_facts(self) -> str:
+        return f"""
+            select * exclude (trainings, tables, artifacts),
+                split in (from {self._scan(schemas.FORGOTTEN_SPLITS)}) as needs_retraining
+            from {self._scan(schemas.MODELS)}"""
+
+    def _evaluations(self) -> str:
+        return f"""
+            select model, dataset, {_text(self._store.root + "/")} || report as report,
+                result, created
+            from {self._scan(schemas.EVALUATIONS)}"""
+
     def _by_split(self, spec: TableSpec) -> str:
         return f"""
             select m.model, s.* exclude (split)
@@ -143,7 +156,7 @@ class Views:
         )
         return f"""
             select model, p.image_id, p.label, confidence, probabilities,
-                coalesce(s.part, 'new') as part, precision
+                coalesce(s.part, 'new') as part, unfamiliar, precision
             from ({stacked}) p
             left join (from {self._scan(schemas.SPLITS)} where repeat = 0 and fold = 0) s
                 on p.split = s.split and p.image_id = s.image_id"""

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cxrflow.datasets.splits import inner_folds
+from cxrflow.errors import CxrflowError
 from cxrflow.evaluation.metrics import classification_metrics
 from cxrflow.heads.fusion import fuse
 from cxrflow.recipes.spec import SVM, Codebook
@@ -45,6 +46,10 @@ def ablate(store: Store, reference: str) -> list[Ablation]:
     model = Manifest.load(store, find_model(store, reference)["manifest"])
     members, fit = model.recipe.members, saved_fit(store, model.split)
     train, test = _part(model, fit, "train"), _part(model, fit, "test")
+    if not test.ids:
+        raise CxrflowError(
+            f"This store has no test images of {reference}. Use the one that trained it."
+        )
     scores = {name: model.scores(name).rows(store, test.ids).load() for name in members}
 
     def measure(networks: Sequence[str] = (), member: str | None = None) -> dict[str, Any]:

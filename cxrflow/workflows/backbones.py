@@ -1,8 +1,9 @@
 """Pretrained weights, kept in the store by hash so that a change on the hub alters nothing."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 
+from cxrflow import locations
 from cxrflow.errors import CxrflowError
 from cxrflow.hashing import content_hash
 from cxrflow.nets.specs import Tap, canonical_name, read_config
@@ -22,17 +23,18 @@ class Backbone:
 
 def stored_backbone(job: Job, backbone: str, file: str | None = None) -> Backbone:
     """Fetch a backbone's weights, or read them from ``file``, unless the store has them."""
-    path = None if file is None else Path(file).expanduser()
-    if path is not None and not path.is_file():
-        raise CxrflowError(f"The weights file {path} does not exist. Check the path.")
-    suffix = "" if path is None else f"-{content_hash(path.read_bytes())[:12]}"
+    place = None if file is None else locations.absolute(file)
+    if place is not None and not locations.is_file(place):
+        raise CxrflowError(f"The weights file {place} does not exist. Check the path.")
+    suffix = "" if place is None else f"-{content_hash(locations.read_bytes(place))[:12]}"
     key, table = canonical_name(backbone) + suffix, job.store[schemas.BACKBONES]
     row = table.row(backbone=key)
     if row is None:
         from cxrflow.nets.weights import fetch_weights
 
         job.progress.note(f"Loading the weights of {canonical_name(backbone)}")
-        weights = job.store.artifacts.put(fetch_weights(backbone, path))
+        with nullcontext() if place is None else locations.local_copy(place) as path:
+            weights = job.store.artifacts.put(fetch_weights(backbone, path))
         row = table.claim({"backbone": key, "weights": weights})
     size = read_config(job.store.artifacts.path(row["weights"])).size
     return Backbone(backbone + suffix, row["weights"], size)
@@ -40,7 +42,7 @@ def stored_backbone(job: Job, backbone: str, file: str | None = None) -> Backbon
 
 def feature_shape(store: Store, weights: str, tap: Tap, size: int) -> tuple[int, ...]:
     """One image's features. The store remembers it, so that planning a job needs no torch."""
-    key = steps.features_key(weights, tap, size)
+    key = steps.features_key(weights, tap, steps.pixels(size))
     row = store[schemas.SHAPES].row(features=key)
     if row is None:
         from cxrflow.nets import inference

@@ -2,9 +2,9 @@
 
 import os
 import re
-from pathlib import Path
 from typing import Any
 
+from cxrflow import locations
 from cxrflow.errors import CxrflowError
 from cxrflow.hashing import content_hash
 from cxrflow.imaging.formats import MAX_FILE_BYTES, PREPROCESSING_VERSION
@@ -24,6 +24,7 @@ _DATASETS = """
 
 _MODELS = """
     select model, dataset, recipe, classes, accuracy, macro_f1, calibrated, created,
+        needs_retraining,
         preprocessing < ? as old_preprocessing,
         (select count(distinct s.image_id) from splits s
          where s.model = m.model and s.label is not null and not exists (
@@ -53,7 +54,7 @@ def status(store: Store) -> dict[str, Any]:
         return query(store, sql, parameters).to_pylist() if store.exists() else []
 
     return {
-        "store": str(store.root),
+        "store": store.root,
         "format": FORMAT_VERSION,
         "datasets": rows(_DATASETS),
         "feature_sets": rows("from feature_sets order by name"),
@@ -63,7 +64,7 @@ def status(store: Store) -> dict[str, Any]:
 
 
 def show(store: Store, image: str | os.PathLike[str]) -> dict[str, Any]:
-    image_id = _resolve(store, os.fspath(image))
+    image_id = resolve_image(store, os.fspath(image))
 
     def rows(view: str, columns: str) -> list[dict[str, Any]]:
         sql = f"select {columns} from {view} where image_id = ? order by all"
@@ -82,11 +83,11 @@ def show(store: Store, image: str | os.PathLike[str]) -> dict[str, Any]:
     } | found
 
 
-def _resolve(store: Store, image: str) -> str:
+def resolve_image(store: Store, image: str) -> str:
     """The id of a file, of a stored path whose file is gone, or of the start of an id."""
-    path = Path(image).expanduser()
-    if path.is_file() and path.stat().st_size <= MAX_FILE_BYTES:
-        return content_hash(path.read_bytes())
+    path = locations.absolute(image)
+    if locations.is_file(path):
+        return content_hash(locations.read_bytes(path, MAX_FILE_BYTES))
     if re.fullmatch(r"[0-9a-fA-F]{6,64}", image):
         sql = """select image_id from (select image_id from images union select image_id from files)
                  where starts_with(image_id, ?) limit 2"""
@@ -95,7 +96,7 @@ def _resolve(store: Store, image: str) -> str:
             raise CxrflowError(f"Several image ids start with {image}. Give more of the id.")
     else:
         sql = "select image_id from files where path = ? and image_id is not null"
-        ids = query(store, sql, [str(path.resolve())])["image_id"].to_pylist()
+        ids = query(store, sql, [path])["image_id"].to_pylist()
     if not ids:
         raise _unknown(image)
     return str(ids[0])

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from cxrflow.errors import CxrflowError
 from cxrflow.imaging.formats import DECODER_VERSION, PREPROCESSING_VERSION
+from cxrflow.locations import is_file
 from cxrflow.store import schemas
 from cxrflow.store.schemas import TableSpec
 from cxrflow.workflows import steps
@@ -23,7 +24,7 @@ BATCH_IMAGES = 16
 _BATCH_WITHOUT_PIXELS = 128
 _COMMIT_ROWS, _COMMIT_BYTES, _COMMIT_SECONDS = 1_000, 256 << 20, 10
 
-RAY_WORTH_PASSES = 50_000
+RAY_WORTH_PASSES = 20_000
 """Network passes from which Ray's start-up is a small share of a job."""
 
 
@@ -47,7 +48,9 @@ def compute(job: Job, paths: Mapping[str, str], wanted: Sequence[Step], title: s
     batches = _batches(ids, pa.array(list(paths.values()), pa.string()), pending)
     passes = sum(int(mask.sum()) for step, mask in pending.items() if step.is_network)
     engine = job.engines.pick(large=passes >= RAY_WORTH_PASSES)
-    plan = StagePlan(job.store, job.execution, tuple(pending), frozenset(wanted))
+    to_decode = (paths[ids[mask.argmax()].as_py()] for s, mask in pending.items() if s.load is None)
+    witness = next(filter(is_file, to_decode), None)
+    plan = StagePlan(job.store, job.execution, tuple(pending), frozenset(wanted), witness)
     commits = _Commits(job, [schemas.FILES, *(s.table for s in [steps.IMAGES, *pending])])
     wants_gpu = any(step.uses_torch for step in pending)
     computed = []

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cxrflow.datasets.cohort import Member
+from cxrflow.datasets.links import link_images
 from cxrflow.errors import CxrflowError
 from cxrflow.hashing import fingerprint
 from cxrflow.store import schemas
@@ -41,9 +42,9 @@ def require_dataset(store: Store, dataset: str) -> None:
         )
 
 
-def read_entries(store: Store, dataset: str) -> list[dict[str, Any]]:
+def read_entries(store: Store, dataset: str | None) -> list[dict[str, Any]]:
     columns = ["path", "image_id", "findings", "patient_id", "part"]
-    return store[schemas.ENTRIES].read(matching(dataset=dataset), columns).to_pylist()
+    return store[schemas.ENTRIES].read(matching(dataset=dataset or ""), columns).to_pylist()
 
 
 def as_members(entries: list[dict[str, Any]]) -> list[Member]:
@@ -54,6 +55,18 @@ def as_members(entries: list[dict[str, Any]]) -> list[Member]:
 
 def paths_by_id(entries: list[dict[str, Any]]) -> dict[str, str]:
     return {entry["image_id"]: entry["path"] for entry in entries}
+
+
+def decoded(store: Store, ids: list[str]) -> list[str]:
+    """Those of ``ids`` whose picture this store has seen, as an imported model's may not be."""
+    known = store[schemas.IMAGES].find(ids, ["width"])["width"].is_valid().to_pylist()
+    return list(itertools.compress(ids, known))
+
+
+def pictures_among(store: Store, ids: set[str]) -> dict[str, int]:
+    """A number for each image that its copies share."""
+    links = link_images([(i, None) for i in ids], copies_among(store, decoded(store, sorted(ids))))
+    return dict(zip(links.ids, links.pictures.tolist(), strict=True))
 
 
 def copies_among(store: Store, ids: list[str]) -> list[tuple[str, str]]:

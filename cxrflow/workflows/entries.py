@@ -1,22 +1,21 @@
 """Keeping what is said about a dataset's files up to date with its source."""
 
 import json
-import os
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cxrflow.datasets.labelling import Labelling, LabelOptions
+from cxrflow.datasets.labelling import Labelling
 from cxrflow.datasets.spelling import class_spellings
+from cxrflow.locations import is_file
 from cxrflow.store import schemas
 from cxrflow.store.directory import Store
 from cxrflow.store.table import matching
 from cxrflow.workflows.files import ImageFiles, Source
 
-_FILE_OPTIONS = ("table", "train_list", "test_list")
 _ASSERTED = ("findings", "patient_id", "part")
 
 
@@ -30,16 +29,10 @@ class Change:
     after: str | None
 
 
-def remembered_options(
-    store: Store, dataset: str, source: str, given: LabelOptions
-) -> LabelOptions:
-    """``given``, filled in from the source's last ingest: a plain repeat must not drop a table."""
+def remembered_options(store: Store, dataset: str, source: str) -> dict[str, str]:
+    """The label options of the source's last ingest: a plain repeat must not drop its table."""
     row = store[schemas.SOURCES].row(dataset=dataset, source=source)
-    stored = json.loads(row["label_options"]) if row else {}
-    earlier: dict[str, Any] = {
-        k: Path(v) if v and k in _FILE_OPTIONS else v for k, v in stored.items()
-    }
-    return replace(given, **{k: v for k, v in earlier.items() if getattr(given, k) is None})
+    return dict(json.loads(row["label_options"])) if row else {}
 
 
 def entry_rows(dataset: str, labelling: Labelling, files: ImageFiles) -> list[dict[str, Any]]:
@@ -64,22 +57,24 @@ def of_other_sources(store: Store, dataset: str, source: Source) -> list[dict[st
 
 
 def save_source(
-    store: Store, dataset: str, source: Source, options: LabelOptions, labelling: Labelling
+    store: Store,
+    dataset: str,
+    source: Source,
+    options: Mapping[str, str],
+    labelling: Labelling,
+    forgotten: set[str],
 ) -> None:
     key = {"dataset": dataset, "source": source.path}
-    settings = {
-        name: str(value.absolute()) if isinstance(value, Path) else value
-        for name, value in asdict(options).items()
-    }
+    rowless = [path for path in labelling.files_without_row if path not in forgotten]
     columns = next((list(entry.columns) for entry in labelling.entries if entry.columns), [])
     store[schemas.SOURCES].upsert(
-        [key | {"label_options": json.dumps(settings), "columns": columns}]
+        [key | {"label_options": json.dumps(options), "columns": columns}]
     )
     unmatched = store[schemas.UNMATCHED]
     unmatched.delete(matching(**key))
     unmatched.insert(
         [key | {"kind": "row without file", "name": name} for name in labelling.rows_without_file]
-        + [key | {"kind": "file without row", "name": name} for name in labelling.files_without_row]
+        + [key | {"kind": "file without row", "name": name} for name in rowless]
     )
     unmatched.tidy()
 
@@ -95,12 +90,12 @@ def replace_entries(
     # Another source's entry goes only once its file has turned up here: a file that is merely
     # missing may be on a disk that is not mounted.
     ids = {row["image_id"] for row in rows}
-    moved = {o["path"] for o in others if o["image_id"] in ids and not os.path.lexists(o["path"])}
+    moved = {o["path"] for o in others if o["image_id"] in ids and not is_file(o["path"])}
     _adopt_spellings(rows, {f for o in others if o["path"] not in moved for f in o["findings"]})
 
     gone = sorted(before.keys() - {row["path"] for row in rows} | moved)
     table.upsert([row for row in rows if row != before.get(row["path"])])
-    table.delete_keys(gone, within=here)
+    table.delete_among("path", gone, within=here)
     table.tidy()
 
     # A file that moved, perhaps to another class's folder, is compared with its old entry.

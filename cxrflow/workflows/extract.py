@@ -1,6 +1,6 @@
 """Store frozen pooled features."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cxrflow.errors import CxrflowError
@@ -31,30 +31,25 @@ class ExtractResult(Counts):
     """The table behind each name."""
 
 
-def backbone_steps(job: Job, backbones: Sequence[str]) -> dict[str, Step]:
-    """The pooled features of each ``BACKBONE`` or ``BACKBONE=FILE``, by feature set name."""
+def extract(job: Job, images: Source | str, backbones: Sequence[str]) -> ExtractResult:
+    """Extract from a source or a dataset, with each ``BACKBONE`` or ``BACKBONE=FILE``."""
     if not backbones:
         raise CxrflowError("Name at least one backbone, such as --backbone resnet50.")
-    named = {}
+    wanted, rows = [], []
     for text in backbones:
         name, _, file = text.partition("=")
         backbone = stored_backbone(job, name, file or None)
         shape = feature_shape(job.store, backbone.weights, Tap(), backbone.size)
-        named[backbone.name] = steps.features(backbone.weights, Tap(), backbone.size, shape)
-    return named
-
-
-def extract(job: Job, images: Source | str, named: Mapping[str, Step]) -> ExtractResult:
-    """Extract from a source, or from the dataset of that name."""
+        wanted.append(steps.features(backbone.weights, Tap(), backbone.size, shape))
+        rows.append(vars(backbone) | {"table_name": wanted[-1].name})
     if isinstance(images, Source):
         files = identify(job, images)
     else:
         files = ImageFiles.of_rows(datasets.read_entries(job.store, images))
-    tables = {name: step.name for name, step in named.items()}
     known = job.store[schemas.FEATURE_SETS].read().to_pylist()
-    rows = [{"name": name, "table_name": table} for name, table in tables.items()]
     job.store[schemas.FEATURE_SETS].upsert([row for row in rows if row not in known])
-    _, counts = compute_files(job, files, list(named.values()), "Extracting")
+    _, counts = compute_files(job, files, wanted, "Extracting")
+    tables = {row["name"]: row["table_name"] for row in rows}
     job.outcome.update(feature_sets=list(tables))
     return ExtractResult(**vars(counts), feature_sets=tables)
 

@@ -10,18 +10,21 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cxrflow import locations
 from cxrflow.datasets.finding import Listing, find_files
 from cxrflow.errors import CxrflowError
 from cxrflow.hardware import usable_cores
 from cxrflow.hashing import content_hash
-from cxrflow.imaging.formats import HEAD_BYTES, MAX_FILE_BYTES, is_image
+from cxrflow.imaging.formats import HEAD_BYTES, is_image
 from cxrflow.imaging.refusals import RefusedImage, check_file_size
-from cxrflow.store.schemas import FILES
+from cxrflow.store.schemas import FILES, FORGOTTEN
 from cxrflow.workflows.compute import Work
 from cxrflow.workflows.job import Job
 
 _FILES_PER_COMMIT = 20_000
 _FILES_PER_TASK = 32
+_REMOTE_READERS, _FIRST_READ = 32, 4 << 20
+FORGOTTEN_ERROR = "forgotten: this image was erased from the store, and is kept out of it"
 _COLUMNS = ["path", "image_id", "error"]
 
 
@@ -33,10 +36,16 @@ class Source:
     listing: Listing
 
     @classmethod
-    def find(cls, source: str | os.PathLike[str]) -> "Source":
-        path = Path(source).expanduser()
-        listing = find_files(path)
-        found = cls(listing.paths[0] if path.is_file() else listing.root, listing)
+    def find(cls, source: locations.Location) -> "Source":
+        place = locations.absolute(source)
+        if locations.is_remote(place):
+            from cxrflow.datasets.objects import find_objects
+
+            listing = find_objects(place)
+            single = listing.root != place
+        else:
+            listing, single = find_files(Path(place)), Path(place).is_file()
+        found = cls(listing.paths[0] if single and listing.paths else listing.root, listing)
         if not listing.paths and not listing.unreadable:
             raise found.has_no_images()
         return found
@@ -96,17 +105,26 @@ def identify(job: Job, source: Source) -> ImageFiles:
     unreadable = [{"path": path, "error": f"unreadable: {why}"} for path, why in listing.unreadable]
     table.upsert(unreadable)
     parts = [before.filter(unchanged), pa.Table.from_pylist(unreadable, FILES.schema)]
-    with ThreadPoolExecutor(2 * usable_cores()) as threads:
+    with ThreadPoolExecutor(
+        _REMOTE_READERS if locations.is_remote(source.path) else 2 * usable_cores()
+    ) as threads:
         for start in range(0, len(changed), _FILES_PER_COMMIT):
             chosen = changed[start : start + _FILES_PER_COMMIT]
-            parts.append(_read(job, listing, chosen, threads))
-            table.upsert(parts[-1])
+            read = _read(job, listing, chosen, threads)
+            barred = (
+                job.store[FORGOTTEN].find(read["image_id"], ["image_id"])["image_id"].is_valid()
+            )
+            table.upsert(read.filter(pc.invert(barred)))
+            table.delete_among("path", read["path"].filter(barred).to_pylist())
+            parts.append(
+                read.set_column(2, "error", pc.if_else(barred, FORGOTTEN_ERROR, read["error"]))
+            )
     rows = pa.concat_tables([part.select(_COLUMNS) for part in parts])
 
     # A path that the walk passes over may have come in as a source of its own, and stays.
     absent = stored["path"].filter(pc.invert(pc.is_in(stored["path"], rows["path"]))).to_pylist()
     listed = set(listing.paths) if absent else set()
-    table.delete_keys([path for path in absent if path in listed or not os.path.lexists(path)])
+    table.delete_among("path", [p for p in absent if p in listed or not locations.is_file(p)])
     table.tidy()
     if not len(rows):
         raise source.has_no_images()
@@ -131,12 +149,13 @@ def file_row(path: str, size: int, stamp: int) -> dict[str, Any] | None:
     """A file's row in ``files``, or None if it is not an image and does not claim to be."""
     row = {"path": path, "size": size, "stamp": stamp}
     try:
-        with Path(path).open("rb") as file:
-            head = file.read(HEAD_BYTES)
-            if not is_image(Path(path).name, head):
-                return None
-            check_file_size(size)
-            return row | {"image_id": content_hash(head + file.read(MAX_FILE_BYTES))}
+        # On S3 a second request costs more than reading a small file whole.
+        start = locations.read_bytes(path, _FIRST_READ if locations.is_remote(path) else HEAD_BYTES)
+        if not is_image(Path(path).name, start[:HEAD_BYTES]):
+            return None
+        check_file_size(size)
+        data = start if len(start) >= size else locations.read_bytes(path)
+        return row | {"image_id": content_hash(data)}
     except RefusedImage as error:
         return row | {"error": str(error)}
     except OSError as error:

@@ -13,11 +13,14 @@ from cxrflow.recipes.spec import SVM, Codebook, Dictionary, Member, Recipe
 from cxrflow.rows import Rows
 from cxrflow.workflows import manifest
 from cxrflow.workflows.compute import compute_all
+from cxrflow.workflows.decision import Fusion
 from cxrflow.workflows.job import Job
 from cxrflow.workflows.manifest import Fitted, settings_of
 from cxrflow.workflows.splitting import Split
+from cxrflow.workflows.steps import Step
 
 _ROWS_AT_ONCE = 2_000
+_FAMILIAR_ROWS, _FEWEST_FAMILIAR = 4_000, 10
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,9 @@ class FitOutcome:
     fitted: dict[str, Fitted]
     validation: np.ndarray
     test: np.ndarray
-    temperature: float | None
+    fusion: Fusion
+    held_out: str | None = None
+    familiarity: str | None = None
 
 
 @dataclass(frozen=True)
@@ -61,9 +66,39 @@ class Fitting:
             validation.append(_score(score, others[0], len(classes)))
             test.append(_score(score, others[1], len(classes)))
             held_out.append(out_of_fold)
-        fuse = manifest.fusion_of(self.recipe, classes).logits
-        temperature = self._temperature(fuse, validation, held_out) if self.saved else None
-        return FitOutcome(fitted, fuse(validation), fuse(test), temperature)
+        plain = manifest.fusion_of(self.recipe, classes)
+        unseen = self._unseen(plain, validation, held_out)
+        temperature = None if unseen is None else calibration.fit_temperature(**unseen)
+        outcome = FitOutcome(
+            fitted,
+            plain.logits(validation),
+            plain.logits(test),
+            replace(plain, temperature=temperature),
+        )
+        if not self.saved:
+            return outcome
+        return replace(
+            outcome,
+            held_out=None if unseen is None else self.job.store.artifacts.put_arrays(unseen),
+            familiarity=self._familiarity(next(iter(vectors.values()))),
+        )
+
+    def _familiarity(self, vectors: Step) -> str | None:
+        from cxrflow.heads.familiarity import Familiarity
+
+        def load(rows: np.ndarray) -> np.ndarray:
+            return vectors.rows(self.job.store, self.split.ids(rows)).load()
+
+        # Ids are hashes, so the first rows are a fair sample.
+        train, validation = self.fit.train[:_FAMILIAR_ROWS], self.fit.validation[:_FAMILIAR_ROWS]
+        groups = self.split.plan.groups[train]
+        if len(np.unique(groups)) < _FEWEST_FAMILIAR:
+            return None
+        seen_by_network = self.recipe.fine_tuned and len(validation) >= _FEWEST_FAMILIAR
+        known = Familiarity().fit(
+            load(train), groups, load(validation) if seen_by_network else None
+        )
+        return self.job.store.artifacts.put_arrays(known.to_arrays())
 
     def _with_codebook(self, member: Member, fitted: Fitted) -> Fitted:
         if not isinstance(member.encoder, Codebook):
@@ -106,14 +141,15 @@ class Fitting:
 
     def _calibrates_out_of_fold(self) -> bool:
         # A fine-tuned network has seen every inner fold, so none of them is held out from it.
-        return self.saved and not len(self.fit.validation) and not self.recipe.fine_tuned
+        return not len(self.fit.validation) and not self.recipe.fine_tuned
 
-    def _temperature(
-        self, fuse: Callable[..., np.ndarray], validation: list[np.ndarray], held_out: list[Any]
-    ) -> float | None:
+    def _unseen(
+        self, fusion: Fusion, validation: list[np.ndarray], held_out: list[Any]
+    ) -> dict[str, np.ndarray] | None:
+        """Fused scores and labels of training-side images that no member was fitted on."""
         labels = self.split.cohort.labels
         if len(self.fit.validation):
-            return calibration.fit_temperature(fuse(validation), labels[self.fit.validation])
+            return {"scores": fusion.logits(validation), "labels": labels[self.fit.validation]}
         if not self._calibrates_out_of_fold() or any(member is None for member in held_out):
             return None
         rows = reduce(np.intersect1d, [np.sort(member.rows) for member in held_out])
@@ -121,15 +157,11 @@ class Fitting:
             member.scores[np.intersect1d(member.rows, rows, return_indices=True)[1]]
             for member in held_out
         ]
-        if not len(rows):
-            return None
-        return calibration.fit_temperature(fuse(scores), labels[self.fit.train[rows]])
+        unseen = {"scores": fusion.logits(scores), "labels": labels[self.fit.train[rows]]}
+        return unseen if len(rows) else None
 
     def _device(self) -> str:
-        """Where this process fits. Beside a cluster's GPUs it may have none of its own."""
-        from cxrflow.nets.devices import resolve
-
-        return resolve("cpu" if self.job.execution.device == "cpu" else "auto", "fp32")[0]
+        return self.job.execution.here().on(gpu=True)[0]
 
 
 def _score(score: Callable[[np.ndarray], np.ndarray], vectors: Rows, classes: int) -> np.ndarray:

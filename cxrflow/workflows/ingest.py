@@ -1,7 +1,8 @@
 """Register a source's images and labels as a dataset."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +11,16 @@ import pyarrow.compute as pc
 from cxrflow.datasets.cohort import conflicting_copies
 from cxrflow.datasets.labelling import Labeller, LabelOptions
 from cxrflow.errors import CxrflowError
+from cxrflow.locations import local_copy
 from cxrflow.store import schemas
 from cxrflow.workflows import datasets, entries, steps
 from cxrflow.workflows.compute import compute
 from cxrflow.workflows.entries import Change
-from cxrflow.workflows.files import Source, identify
+from cxrflow.workflows.files import FORGOTTEN_ERROR, Source, identify
 from cxrflow.workflows.job import Job
 from cxrflow.workflows.steps import Step
+
+LABEL_FILES = ("table", "train_list", "test_list")
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ def ingest(
     job: Job,
     source: Source,
     dataset: str | None,
-    options: LabelOptions,
+    options: Mapping[str, str],
     reset_labels: bool,
     preview: Preview | None = None,
 ) -> IngestResult:
@@ -82,7 +86,8 @@ def ingest(
 
     name = datasets.claim_name(store, source.path, dataset)
     rows = entries.entry_rows(name, labelling, files)
-    entries.save_source(store, name, source, options, labelling)
+    forgotten = {file["path"] for file in files.refused() if file["error"] == FORGOTTEN_ERROR}
+    entries.save_source(store, name, source, options, labelling, forgotten)
     changes, removed = entries.replace_entries(store, name, source, rows)
     known = pc.sum(pc.and_(seen, files.rows["error"].is_null())).as_py()
     counts = {"new": len(rows) - known, "known": known, "refused": len(paths) - len(rows)}
@@ -94,7 +99,7 @@ def ingest(
         refusals=files.refused(),
         removed=removed,
         changes=changes,
-        label_table=None if options.table is None else str(options.table),
+        label_table=options.get("table"),
         rows_without_file=len(labelling.rows_without_file),
         files_without_row=len(labelling.files_without_row),
         **_describe(job, name),
@@ -102,11 +107,17 @@ def ingest(
 
 
 def _labeller(
-    job: Job, dataset: str, source: Source, given: LabelOptions, reset: bool
-) -> tuple[LabelOptions, Labeller]:
-    options = given if reset else entries.remembered_options(job.store, dataset, source.path, given)
+    job: Job, dataset: str, source: Source, given: Mapping[str, str], reset: bool
+) -> tuple[dict[str, str], Labeller]:
+    options = {} if reset else entries.remembered_options(job.store, dataset, source.path)
+    options |= given
     try:
-        return options, Labeller(options)
+        with ExitStack() as copies:
+            fields: dict[str, Any] = {
+                name: copies.enter_context(local_copy(value)) if name in LABEL_FILES else value
+                for name, value in options.items()
+            }
+            return options, Labeller(LabelOptions(**fields))
     except CxrflowError as error:
         if options == given:
             raise

@@ -9,7 +9,7 @@ from typing import Any
 from cxrflow.engine.choice import Engines
 from cxrflow.progress import Progress
 from cxrflow.store.directory import Store
-from cxrflow.store.runs import end_run, start_run
+from cxrflow.store.runs import recorded
 from cxrflow.workflows.settings import Execution
 
 
@@ -33,18 +33,14 @@ def running(
     arguments: Mapping[str, Any],
 ) -> Iterator[Job]:
     store.create()
-    run = start_run(store, command, arguments)
-    engines = Engines(execution.engine, execution.device)
-    job = Job(store, execution, engines, progress, run["run_id"])
-    status, error = "done", None
-    try:
-        with engines:
+    with (
+        recorded(store, command, arguments) as run,
+        Engines(execution.engine, execution.device) as engines,
+    ):
+        job = Job(store, execution, engines, progress, run["run_id"])
+        try:
             yield job
-    except BaseException as failure:
-        status = "failed" if isinstance(failure, Exception) else "interrupted"
-        error = str(failure) or None
-        raise
-    finally:
-        engine = "+".join(sorted(engines.used)) or None
-        result = json.dumps(job.outcome)
-        end_run(store, run, status=status, error=error, result=result, engine=engine)
+        finally:
+            run.update(
+                engine="+".join(sorted(engines.used)) or None, result=json.dumps(job.outcome)
+            )

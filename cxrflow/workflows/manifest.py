@@ -1,16 +1,19 @@
 """A model's manifest: all that defines it, and the steps that it scores with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
 from cxrflow.datasets.protocol import Protocol
 from cxrflow.errors import CxrflowError
+from cxrflow.evaluation.operating_point import OperatingPoint
 from cxrflow.imaging.formats import PREPROCESSING_VERSION
 from cxrflow.recipes.spec import SVM, Codebook, Dictionary, Logits, Member, Recipe, Softmax
 from cxrflow.store.directory import Store
 from cxrflow.workflows import steps
+from cxrflow.workflows.decision import Fusion, predictions
 from cxrflow.workflows.steps import Step
 
 
@@ -57,10 +60,10 @@ def scores_step(member: Member, fitted: Fitted, classes: int) -> Step:
     return steps.codes(vectors, settings, fitted.head, fitted.atoms, classes)
 
 
-def fusion_of(recipe: Recipe, classes: tuple[str, ...], temperature: float = 1.0) -> steps.Fusion:
+def fusion_of(recipe: Recipe, classes: tuple[str, ...]) -> Fusion:
     members = recipe.members.values()
     of_probabilities = all(isinstance(member.head, Softmax) for member in members)
-    return steps.Fusion(classes, tuple(m.weight for m in members), of_probabilities, temperature)
+    return Fusion(classes, tuple(m.weight for m in members), of_probabilities)
 
 
 class Manifest(BaseModel):
@@ -71,6 +74,12 @@ class Manifest(BaseModel):
     fitted: dict[str, Fitted]
     temperature: float | None
     """None for a model that had no held-out scores to be calibrated on."""
+    held_out: str | None
+    """The labels and fused scores that it was calibrated on, from the training side alone."""
+    familiarity: str | None
+    operating_point: OperatingPoint | None = None
+    fitting: str
+    """Its key in the table of test outcomes."""
     split: str
     protocol: Protocol
     metrics: dict[str, Any]
@@ -80,7 +89,7 @@ class Manifest(BaseModel):
 
     @classmethod
     def load(cls, store: Store, digest: str) -> "Manifest":
-        return cls.model_validate_json(store.artifacts.path(digest).read_bytes())
+        return cls.model_validate_json(store.artifacts.read(digest))
 
     def save(self, store: Store) -> str:
         return store.artifacts.put(self.model_dump_json(indent=1).encode())
@@ -97,8 +106,57 @@ class Manifest(BaseModel):
                 f"This model was trained on pixels of preprocessing version {self.preprocessing}, "
                 f"and this cxrflow makes version {PREPROCESSING_VERSION}. Train it again."
             )
-        fusion = fusion_of(self.recipe, self.classes, self.temperature or 1.0)
-        return steps.predictions([self.scores(member) for member in self.recipe.members], fusion)
+        scores = [self.scores(member) for member in self.recipe.members]
+        return predictions(scores, self.fusion(), self.vectors(self.lead), self.familiarity)
+
+    def fusion(self) -> Fusion:
+        plain = fusion_of(self.recipe, self.classes)
+        return replace(plain, temperature=self.temperature, operating_point=self.operating_point)
+
+    @property
+    def lead(self) -> str:
+        """The member whose features stand for an image."""
+        return next(iter(self.recipe.members))
+
+    def artifacts(self) -> list[str]:
+        parts = [(f.weights, f.codebook, f.head, f.atoms) for f in self.fitted.values()]
+        return sorted(
+            {digest for digest in chain(*parts, [self.held_out, self.familiarity]) if digest}
+        )
+
+    def shareable(self) -> "Manifest":
+        """Without the paths of local weights files, which the weights' hashes make needless."""
+        networks = {
+            n: net.model_copy(update={"weights": None}) for n, net in self.recipe.networks.items()
+        }
+        return self.model_copy(
+            update={"recipe": self.recipe.model_copy(update={"networks": networks})}
+        )
+
+    def row(self, store: Store) -> dict[str, Any]:
+        """Save the manifest, and return the columns of ``models`` that follow from it."""
+        digest = self.save(store)
+        return {
+            "classes": self.classes,
+            "accuracy": self.metrics["accuracy"],
+            "macro_f1": self.metrics["macro_f1"],
+            "calibrated": self.temperature is not None,
+            "preprocessing": self.preprocessing,
+            "manifest": digest,
+            "split": self.split,
+            "predictions_table": self.predictions().name,
+            "members": [
+                {
+                    "member": m,
+                    "features_table": self.vectors(m).name,
+                    "scores_table": self.scores(m).name,
+                }
+                for m in self.recipe.members
+            ],
+            "tables": [step.name for step in self.stored_steps()],
+            "artifacts": [digest, *self.artifacts()],
+            "trainings": [],
+        }
 
     def stored_steps(self) -> list[Step]:
         """What scoring keeps: all but pixels and feature maps, which are large."""

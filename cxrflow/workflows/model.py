@@ -10,10 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cxrflow import locations
 from cxrflow.engine.contract import Slot, Stage
 from cxrflow.engine.inline import InlineEngine
 from cxrflow.errors import CxrflowError
 from cxrflow.hardware import usable_cores
+from cxrflow.imaging.formats import MAX_FILE_BYTES
+from cxrflow.locations import Location
 from cxrflow.recipes.spec import Dictionary
 from cxrflow.store.directory import Store
 from cxrflow.store.models import find_model
@@ -25,8 +28,6 @@ from cxrflow.workflows.score import parts_of, score_table
 from cxrflow.workflows.settings import Execution
 from cxrflow.workflows.stage import StagePlan, outcomes, work_batch
 from cxrflow.workflows.threads import single_threaded
-
-Location = str | os.PathLike[str]
 
 
 class Model:
@@ -94,6 +95,6 @@ class Model:
 
 
 def _identify(location: Location) -> dict[str, Any]:
-    path = Path(location).expanduser().absolute()
-    row = file_row(str(path), path.stat().st_size if path.exists() else 0, stamp=0)
-    return row or {"path": str(path), "error": "not an image"}
+    path = locations.absolute(location)
+    row = file_row(path, Path(path).stat().st_size if Path(path).is_file() else MAX_FILE_BYTES, 0)
+    return row or {"path": path, "error": "not an image"}

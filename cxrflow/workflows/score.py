@@ -1,7 +1,6 @@
 """Predict the images of a source that a model has not predicted yet."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -16,7 +15,7 @@ from cxrflow.workflows.files import ImageFiles, Source, identify
 from cxrflow.workflows.job import Job
 from cxrflow.workflows.manifest import Manifest
 
-PREDICTED = ["label", "confidence", "probabilities"]
+PREDICTED = ["label", "confidence", "probabilities", "unfamiliar"]
 
 
 @dataclass(frozen=True)
@@ -26,10 +25,12 @@ class ScoreResult(Counts):
     """Files predicted as each class."""
     seen: int
     """Files whose image the model was trained or validated on."""
+    unfamiliar: int
+    """Files that look unlike the training images."""
     out: str | None
 
 
-def score(job: Job, source: Source, row: dict[str, Any], out: Path | None) -> ScoreResult:
+def score(job: Job, source: Source, row: dict[str, Any], out: str | None) -> ScoreResult:
     model = Manifest.load(job.store, row["manifest"])
     files, counts = compute_files(job, identify(job, source), model.stored_steps(), "Scoring")
     predicted = job.store[model.predictions().table].find(files.rows["image_id"], PREDICTED)
@@ -45,7 +46,8 @@ def score(job: Job, source: Source, row: dict[str, Any], out: Path | None) -> Sc
         model=row["model"],
         labels={name: labels.get(name, 0) for name in model.classes},
         seen=len(table.filter(pc.field("part").isin(["train", "validation"]))),
-        out=None if out is None else str(out),
+        unfamiliar=pc.sum(table["unfamiliar"], min_count=0).as_py(),
+        out=out,
     )
 
 
@@ -74,5 +76,6 @@ def score_table(
             },
             "part": pc.if_else(predicted["label"].is_valid(), part.fill_null("new"), None),
             "error": files.rows["error"],
+            "unfamiliar": predicted["unfamiliar"],
         }
     )

@@ -1,6 +1,6 @@
 """How a job runs, which never changes what a stored row means."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from cxrflow.errors import CxrflowError
@@ -23,6 +23,10 @@ class Execution:
             if getattr(self, name) not in get_args(kind):
                 choices = ", ".join(get_args(kind))
                 raise CxrflowError(f"{name} is one of {choices}, not {getattr(self, name)!r}.")
+
+    def here(self) -> "Execution":
+        """For work in the driver, which may have no GPU of its own beside a cluster's."""
+        return replace(self, device="auto") if self.device == "cuda" else self
 
     def on(self, gpu: bool) -> tuple[str, str]:
         """The device and precision for a worker that was, or was not, given a GPU."""

@@ -122,7 +122,9 @@ def _seen(
     by_patient = protocol.split_by == "patient"
     files = [(m.image_id, m.patient_id if by_patient else None) for m in cohort.members]
     files += [(image, None) for image in inherited]
-    links = link_images(files, datasets.copies_among(store, sorted({image for image, _ in files})))
+    links = link_images(
+        files, datasets.copies_among(store, datasets.decoded(store, sorted({i for i, _ in files})))
+    )
     group = dict(zip(links.ids, links.groups().tolist(), strict=True))
     return np.isin([group[image] for image in cohort.ids], [group[image] for image in inherited])
 

@@ -1,25 +1,30 @@
 """The one stage that engines run: decode a batch at most once, then compute its missing steps."""
 
+import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cxrflow import locations
 from cxrflow.engine.contract import Slot, Stage
 from cxrflow.errors import CxrflowError
 from cxrflow.hardware import keep_freed_memory
 from cxrflow.hashing import content_hash
 from cxrflow.imaging.formats import DECODER_VERSION, PREPROCESSING_VERSION
+from cxrflow.imaging.isolated import Decoders
+from cxrflow.imaging.refusals import RefusedImage
 from cxrflow.store import schemas
 from cxrflow.store.arrays import to_column
 from cxrflow.store.directory import Store
 from cxrflow.workflows import steps
 from cxrflow.workflows.settings import Execution
 from cxrflow.workflows.steps import Compute, Step, Worker
+
+_WARM_DECODERS = 2
 
 OUTCOMES = "outcomes"
 """The part of a stage's result that has every image of the batch, with its error if it has one."""
@@ -43,14 +48,26 @@ class StagePlan:
     execution: Execution
     pending: tuple[Step, ...]
     kept: frozenset[Step]
+    witness: str | None = None
+    """A file that the driver can see, and that a worker must see too before it starts."""
 
     def __call__(self, slot: Slot) -> Stage:
+        if self.witness is not None and not locations.is_file(self.witness):
+            raise CxrflowError(
+                f"A worker on {socket.gethostname()} cannot see {self.witness}. Put the images on "
+                "S3, or on a file system that every node mounts at that path."
+            )
         keep_freed_memory()
+        decoders = Decoders()
+        if any(step.load is None for step in self.pending):
+            decoders.warm(min(slot.cores, _WARM_DECODERS))
         uses_torch = any(step.uses_torch for step in self.pending)
         device, precision = self.execution.on(slot.gpu) if uses_torch else ("cpu", "fp32")
         worker = Worker(self.store, device, precision)
         loaded = {step: step.load(worker) for step in self.pending if step.load is not None}
-        return _Stage(worker, {step.name: step for step in self.pending}, loaded, self.kept)
+        return _Stage(
+            worker, {step.name: step for step in self.pending}, loaded, self.kept, decoders
+        )
 
 
 @dataclass(frozen=True)
@@ -59,6 +76,7 @@ class _Stage:
     steps: Mapping[str, Step]
     loaded: Mapping[Step, Compute]
     kept: frozenset[Step]
+    decoders: Decoders
 
     def __call__(self, batch: pa.Table) -> dict[str, pa.Table]:
         pending = [self.steps[name] for name in batch["steps"][0].as_py().split()]
@@ -68,7 +86,7 @@ class _Stage:
         errors: dict[str, str] = {}
         if from_file := [step for step in pending if step.load is None]:
             sizes = [step for step in from_file if step != steps.IMAGES]
-            rows, lost, errors = _decode(ids, batch["path"].to_pylist(), sizes)
+            rows, lost, errors = _decode(self.decoders, ids, batch["path"].to_pylist(), sizes)
             out[schemas.FILES.name] = lost
         error = pa.array([errors.get(image) for image in ids], pa.string())
         out[OUTCOMES] = batch.select(["image_id"]).append_column("error", error)
@@ -91,6 +109,8 @@ class _Stage:
             else value
             for name, value in self.loaded[step](ids, arrays).items()
         }
+        if "precision" not in step.table.schema.names:
+            return pa.table({"image_id": ids, **columns})
         precision = [self.worker.precision] * len(ids) if step.is_network else _inherited(given)
         return pa.table({"image_id": ids, **columns, "precision": precision})
 
@@ -111,14 +131,12 @@ def _inherited(inputs: list[pa.Table]) -> pa.ChunkedArray:
 
 
 def _decode(
-    ids: list[str], paths: list[str], sizes: list[Step]
+    decoders: Decoders, ids: list[str], paths: list[str], sizes: list[Step]
 ) -> tuple[dict[Step, pa.Table], pa.Table, dict[str, str]]:
     """The rows of each step, ``files`` rows for files that are gone, and the errors by id."""
-    from cxrflow.imaging.decoding import RefusedImage, decode
-    from cxrflow.imaging.resizing import resize
     from cxrflow.imaging.signature import signature
 
-    sides = {steps.KEPT_SIZE, *(step.column.shape[0] for step in sizes)}
+    sides = sorted({steps.KEPT_SIZE, *(step.column.shape[0] for step in sizes)})
     resized: dict[int, list[np.ndarray]] = {side: [] for side in sides}
     decoded, images, lost, errors = [], [], [], {}
     for image_id, path in zip(ids, paths, strict=True):
@@ -128,7 +146,7 @@ def _decode(
             "preprocessing": PREPROCESSING_VERSION,
         }
         try:
-            image = decode(_read_unchanged(path, image_id))
+            image = decoders.decode(_read_unchanged(path, image_id), sides)
         except OSError as error:
             errors[image_id] = f"unreadable: {error.strerror or error}"
             lost.append({"path": path, "error": errors[image_id]})
@@ -138,11 +156,8 @@ def _decode(
             images.append(row | {"error": errors[image_id]})
             continue
         for side in sides:
-            resized[side].append(resize(image.pixels, side))
-        height, width = image.pixels.shape
-        row |= {"width": width, "height": height, "format": image.format, **image.tags}
-        row |= {"bit_depth": image.bit_depth, "signature": signature(resized[steps.KEPT_SIZE][-1])}
-        images.append(row)
+            resized[side].append(image.pixels[side])
+        images.append(row | image.facts | {"signature": signature(image.pixels[steps.KEPT_SIZE])})
         decoded.append(image_id)
 
     rows = {steps.IMAGES: pa.Table.from_pylist(images, schemas.IMAGES.schema)}
@@ -154,7 +169,7 @@ def _decode(
 
 
 def _read_unchanged(path: str, image_id: str) -> bytes:
-    data = Path(path).read_bytes()
+    data = locations.read_bytes(path)
     if content_hash(data) != image_id:
         raise OSError("the file has changed since it was listed")
     return data

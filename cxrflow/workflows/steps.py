@@ -53,31 +53,51 @@ class Step:
         return StoredRows(store[self.table], self.column, ids)
 
 
-def _step(table: TableSpec, column: Column, *details: Any, **traits: Any) -> Step:
+def make_step(table: TableSpec, column: Column, *details: Any, **traits: Any) -> Step:
     return Step(table.name, table, column, *details, **traits)
 
 
-IMAGES = _step(schemas.IMAGES, Column("signature", (schemas.SIGNATURE_BYTES,), "uint8"))
+IMAGES = make_step(schemas.IMAGES, Column("signature", (schemas.SIGNATURE_BYTES,), "uint8"))
 
 
 def pixels(size: int = KEPT_SIZE) -> Step:
     table = schemas.pixels_table(fingerprint("pixels", size, PREPROCESSING_VERSION), size)
-    return _step(table, Column("pixels", (size, size), "uint8"))
+    return make_step(table, Column("pixels", (size, size), "uint8"))
 
 
-def features_key(weights: str, tap: Tap, size: int) -> str:
+def border(size: int) -> Step:
+    """The picture with its centre blanked. It is cheap, so it is never stored."""
+    table = schemas.pixels_table(fingerprint("border", pixels().name, size), size)
+    return make_step(
+        table, Column("pixels", (size, size), "uint8"), (pixels(),), partial(_load_border, size)
+    )
+
+
+def _load_border(size: int, worker: Worker) -> Compute:
+    from cxrflow.evaluation.probes import blank_centre
+    from cxrflow.imaging.resizing import resize
+
+    return lambda ids, arrays: {
+        "pixels": np.stack([resize(p, size) for p in blank_centre(arrays[0])])
+    }
+
+
+def features_key(weights: str, tap: Tap, source: Step) -> str:
     where = {"pooled": None, "statistics": tap.stages, "map": tap.stride}[tap.kind]
-    return fingerprint("features", pixels(size).name, weights, tap.kind, where)
+    return fingerprint("features", source.name, weights, tap.kind, where)
 
 
-def features(weights: str, tap: Tap, size: int, shape: tuple[int, ...]) -> Step:
-    key = features_key(weights, tap, size)
+def features(
+    weights: str, tap: Tap, size: int, shape: tuple[int, ...], source: Step | None = None
+) -> Step:
+    source = source or pixels(size)
+    key = features_key(weights, tap, source)
     if tap.kind == "map":
         table, column = schemas.maps_table(key, shape), Column("map", shape, "float16")
     else:
         table, column = schemas.vectors_table(key, shape[0]), Column("vector", shape)
     load = partial(_load_network, weights, tap, size, column.name)
-    return _step(table, column, (pixels(size),), load, uses_torch=True, is_network=True)
+    return make_step(table, column, (source,), load, uses_torch=True, is_network=True)
 
 
 def _load_network(weights: str, tap: Tap, size: int, column: str, worker: Worker) -> Compute:
@@ -92,7 +112,7 @@ def histograms(maps: Step, settings: dict[str, Any], codebook: str) -> Step:
     length = len(settings["scales"]) * settings["words"]
     key = fingerprint("histograms", maps.name, settings["scales"], codebook)
     load = partial(_load_codebook, settings, codebook)
-    return _step(schemas.vectors_table(key, length), Column("vector", (length,)), (maps,), load)
+    return make_step(schemas.vectors_table(key, length), Column("vector", (length,)), (maps,), load)
 
 
 def _load_codebook(settings: dict[str, Any], codebook: str, worker: Worker) -> Compute:
@@ -104,7 +124,7 @@ def _load_codebook(settings: dict[str, Any], codebook: str, worker: Worker) -> C
 
 def logits(pooled: Step, weights: str, classes: int) -> Step:
     table = schemas.vectors_table(fingerprint("logits", pooled.name), classes)
-    return _step(table, Column("vector", (classes,)), (pooled,), partial(_load_logits, weights))
+    return make_step(table, Column("vector", (classes,)), (pooled,), partial(_load_logits, weights))
 
 
 def _load_logits(weights: str, worker: Worker) -> Compute:
@@ -117,7 +137,9 @@ def _load_logits(weights: str, worker: Worker) -> Compute:
 
 def softmax_scores(pooled: Step, weights: str, classes: int) -> Step:
     table = schemas.scores_table(fingerprint("softmax", pooled.name))
-    return _step(table, Column("scores", (classes,)), (pooled,), partial(_load_softmax, weights))
+    return make_step(
+        table, Column("scores", (classes,)), (pooled,), partial(_load_softmax, weights)
+    )
 
 
 def _load_softmax(weights: str, worker: Worker) -> Compute:
@@ -130,7 +152,7 @@ def _load_softmax(weights: str, worker: Worker) -> Compute:
 def svm_scores(vectors: Step, settings: dict[str, Any], fitted: str, classes: int) -> Step:
     table = schemas.scores_table(fingerprint("svm", vectors.name, fitted))
     load = partial(_load_svm, settings, fitted)
-    return _step(table, Column("scores", (classes,)), (vectors,), load)
+    return make_step(table, Column("scores", (classes,)), (vectors,), load)
 
 
 def _load_svm(settings: dict[str, Any], fitted: str, worker: Worker) -> Compute:
@@ -143,7 +165,7 @@ def _load_svm(settings: dict[str, Any], fitted: str, worker: Worker) -> Compute:
 def codes(vectors: Step, settings: dict[str, Any], fitted: str, atoms: str, classes: int) -> Step:
     table = schemas.codes_table(fingerprint("codes", vectors.name, settings, fitted, atoms))
     load = partial(_load_codes, settings, fitted, atoms)
-    return _step(table, Column("scores", (classes,)), (vectors,), load, uses_torch=True)
+    return make_step(table, Column("scores", (classes,)), (vectors,), load, uses_torch=True)
 
 
 @dataclass(frozen=True)
@@ -183,48 +205,6 @@ def _load_codes(settings: dict[str, Any], fitted: str, atoms: str, worker: Worke
             "scores": coded.class_sums,
             "atom_ids": pa.ListArray.from_arrays(offsets, atom_ids),
             "coefficients": pa.ListArray.from_arrays(offsets, coded.coefficients[used]),
-        }
-
-    return compute
-
-
-@dataclass(frozen=True)
-class Fusion:
-    """How members' scores become a label and probabilities."""
-
-    classes: tuple[str, ...]
-    weights: tuple[float, ...]
-    of_probabilities: bool
-    """Every member is a softmax, so the temperature belongs on the logarithm of their sum."""
-    temperature: float = 1.0
-
-    def logits(self, member_scores: Sequence[np.ndarray]) -> np.ndarray:
-        from cxrflow.heads.fusion import fuse
-
-        fused = fuse(member_scores, self.weights).astype(np.float64)
-        return np.log(np.maximum(fused, 1e-38)) if self.of_probabilities else fused
-
-
-def predictions(members: Sequence[Step], fusion: Fusion) -> Step:
-    settings = fusion.classes, fusion.weights, fusion.of_probabilities, fusion.temperature
-    key = fingerprint("predictions", [member.name for member in members], *settings)
-    column = Column("probabilities", (len(fusion.classes),))
-    load = partial(_load_fusion, fusion)
-    return _step(schemas.predictions_table(key), column, tuple(members), load)
-
-
-def _load_fusion(fusion: Fusion, worker: Worker) -> Compute:
-    from cxrflow.heads.calibration import probabilities
-
-    names = pa.array(fusion.classes)
-
-    def compute(ids: list[str], arrays: list[np.ndarray]) -> dict[str, np.ndarray | pa.Array]:
-        logits = fusion.logits(arrays)
-        shares = probabilities(logits, fusion.temperature)
-        return {
-            "label": names.take(logits.argmax(axis=1)),
-            "confidence": pa.array(shares.max(axis=1), pa.float32()),
-            "probabilities": shares,
         }
 
     return compute

@@ -8,18 +8,21 @@ from typing import Any
 
 import numpy as np
 
+from cxrflow import __version__
 from cxrflow.datasets.protocol import Protocol
 from cxrflow.datasets.splits import Fit
+from cxrflow.evaluation.audit import Check
 from cxrflow.evaluation.metrics import classification_metrics, mean_metrics
-from cxrflow.hashing import fingerprint
+from cxrflow.hashing import content_hash, fingerprint
 from cxrflow.imaging.formats import PREPROCESSING_VERSION
 from cxrflow.store import schemas
 from cxrflow.store.models import publish_model
-from cxrflow.store.runs import now
 from cxrflow.workflows import datasets, steps
 from cxrflow.workflows.backbones import feature_shape
 from cxrflow.workflows.blueprint import Blueprint, Request
+from cxrflow.workflows.case import Reporting
 from cxrflow.workflows.compute import compute, compute_all
+from cxrflow.workflows.evaluate import evaluate
 from cxrflow.workflows.finetune import Labelled, Training, fine_tune
 from cxrflow.workflows.fitting import FitOutcome, Fitting
 from cxrflow.workflows.ingest import IngestResult, Preview
@@ -27,7 +30,7 @@ from cxrflow.workflows.job import Job
 from cxrflow.workflows.manifest import Fitted, Manifest
 from cxrflow.workflows.splitting import PARTS, Split, make_split, try_split
 
-_LIBRARIES = ("cxrflow", "numpy", "pillow", "scikit-learn", "timm", "torch")
+_LIBRARIES = ("numpy", "pillow", "scikit-learn", "timm", "torch")
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,9 @@ class TrainResult:
     recipe: str
     classes: tuple[str, ...]
     metrics: dict[str, Any]
-    """On the test part; with several fits, their means."""
+    """On the test part, with 95% intervals; with several fits, their means."""
+    audit: list[Check]
+    report: str
     fits: list[dict[str, Any]]
     protocol: Protocol
     calibrated: bool
@@ -63,7 +68,12 @@ def preview(job: Job, blueprint: Blueprint, protocol: Protocol) -> Preview:
 
 
 def train(
-    job: Job, dataset: str, request: Request, blueprint: Blueprint, protocol: Protocol
+    job: Job,
+    dataset: str,
+    request: Request,
+    blueprint: Blueprint,
+    protocol: Protocol,
+    reporting: Reporting,
 ) -> TrainResult:
     store, recipe = job.store, blueprint.recipe
     entries = datasets.read_entries(store, dataset)
@@ -83,16 +93,19 @@ def train(
 
     name = request.name or re.sub(r"[^\w .+-]", "_", dataset).lstrip(" .+-")[:100] or "model"
     made = {"dataset": dataset, "recipe": request.recipe_name, "run_id": job.run_id}
-    row = publish_model(store, name, row | made | {"created": now()})
+    row = publish_model(store, name, row | made)
     # A job beside this one may have published the same training first, and then its fit stands.
     model = Manifest.load(store, row["manifest"])
     job.outcome.update(dataset=dataset, model=row["model"])
+    [evaluation] = evaluate(job, [row], None, reporting)
     return TrainResult(
         model=row["model"],
         dataset=dataset,
         recipe=request.recipe_name,
         classes=model.classes,
-        metrics=model.metrics,
+        metrics=evaluation.metrics,
+        audit=evaluation.audit,
+        report=evaluation.report,
         fits=model.fits,
         protocol=protocol,
         calibrated=row["calibrated"],
@@ -127,32 +140,37 @@ def _fit_model(
         recipe=recipe,
         classes=split.cohort.classes,
         fitted=outcomes[0].fitted,
-        temperature=outcomes[0].temperature,
+        temperature=outcomes[0].fusion.temperature,
+        held_out=outcomes[0].held_out,
+        familiarity=outcomes[0].familiarity,
+        fitting=fingerprint(
+            split.name(),
+            [content_hash(o.test.tobytes()) for o in outcomes],
+            outcomes[0].fusion.temperature,
+        ),
         split=split.name(),
         protocol=protocol,
         metrics=mean_metrics([record["metrics"] for record in records]),
         fits=records,
         preprocessing=PREPROCESSING_VERSION,
-        versions={library: version(library) for library in _LIBRARIES},
+        versions={library: version(library) for library in _LIBRARIES} | {"cxrflow": __version__},
     )
     split.save(job.store, model.split)
-    return {
-        "classes": model.classes,
-        "accuracy": model.metrics["accuracy"],
-        "macro_f1": model.metrics["macro_f1"],
-        "calibrated": model.temperature is not None,
-        "preprocessing": model.preprocessing,
-        "manifest": model.save(job.store),
-        "split": model.split,
-        "predictions_table": model.predictions().name,
-        "members": [
-            {
-                "member": m,
-                "features_table": model.vectors(m).name,
-                "scores_table": model.scores(m).name,
-            }
-            for m in recipe.members
-        ],
+    for fit, outcome in zip(fits, outcomes, strict=True):
+        key = {"fitting": model.fitting, "repeat": fit.repeat, "fold": fit.fold}
+        decisions = zip(
+            split.ids(fit.test),
+            *(a.tolist() for a in outcome.fusion.decide(outcome.test)),
+            strict=True,
+        )
+        job.store[schemas.TESTED].insert(
+            [
+                key | {"image_id": i, "predicted": label, "probabilities": p}
+                for i, label, p in decisions
+            ]
+        )
+    job.store[schemas.TESTED].tidy()
+    return model.row(job.store) | {
         "trainings": [
             {"network": network, "repeat": fit.repeat, "fold": fit.fold, "training": training.key}
             for fit, of_fit in zip(fits, trainings, strict=True)

@@ -1,0 +1,136 @@
+"""Decoding in helper processes, so that a file which crashes or hangs a decoder costs only itself.
+
+It also keeps decoding off the interpreter lock of the process that feeds the networks.
+"""
+
+import json
+import os
+import queue
+import subprocess
+import sys
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cxrflow.errors import CxrflowError
+from cxrflow.imaging.refusals import RefusedImage
+
+_SECONDS_PER_FILE = 300
+_SERVE = "import sys; from cxrflow.imaging.isolated import _serve; _serve(int(sys.argv[1]))"
+
+
+@dataclass(frozen=True)
+class Resized:
+    facts: dict[str, Any]
+    """width, height, format, bit_depth and the DICOM tags that are present."""
+    pixels: dict[int, np.ndarray]
+
+
+class Decoders:
+    """As many processes as there are threads calling at once. They end with this object."""
+
+    def __init__(self) -> None:
+        self._idle: queue.SimpleQueue[_Process] = queue.SimpleQueue()
+
+    def warm(self, count: int) -> None:
+        """Start processes now, so that their imports overlap the caller's own set-up."""
+        for _ in range(count):
+            self._idle.put(_Process())
+
+    def decode(self, data: bytes, sides: Sequence[int]) -> Resized:
+        """A file's picture at each side, or RefusedImage."""
+        # One death may be an accident, such as the kernel short of memory. Two are the file's.
+        for attempt in range(2):
+            try:
+                process = _Process() if attempt else self._idle.get_nowait()
+            except queue.Empty:
+                process = _Process()
+            try:
+                reply, pixels = process.ask(data, sides)
+            except (EOFError, OSError):
+                process.end()
+                continue
+            self._idle.put(process)
+            if "refused" in reply:
+                raise RefusedImage(reply["refused"])
+            if "broken" in reply:
+                raise CxrflowError(f"A decoder is missing ({reply['broken']}). Reinstall cxrflow.")
+            return Resized(reply, pixels)
+        raise RefusedImage("unreadable: the file crashes or hangs the decoder; export it again")
+
+
+class _Process:
+    def __init__(self) -> None:
+        self._pipe, theirs = Pipe()
+        search = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        with theirs:
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-c", _SERVE, str(theirs.fileno())],
+                env=os.environ
+                | {"PYTHONPATH": os.pathsep.join(search), "OPENBLAS_NUM_THREADS": "1"},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                process_group=0,  # Ctrl-C must not look like a crash. It ends when the pipe does.
+            )
+        self._ready = False
+        self.end = weakref.finalize(self, _end, child, self._pipe)
+
+    def ask(
+        self, data: bytes, sides: Sequence[int]
+    ) -> tuple[dict[str, Any], dict[int, np.ndarray]]:
+        if not self._ready:
+            try:
+                self._ready = self._pipe.recv_bytes() == b"ready"
+            except EOFError:
+                raise CxrflowError(
+                    "The decoder process could not start. Repeat the command, or see why with "
+                    "`python -c 'import cxrflow.imaging.decoding'`."
+                ) from None
+        self._pipe.send_bytes(json.dumps(list(sides)).encode())
+        self._pipe.send_bytes(data)
+        if not self._pipe.poll(_SECONDS_PER_FILE):
+            raise TimeoutError
+        reply = json.loads(self._pipe.recv_bytes())
+        return reply, {
+            side: np.frombuffer(self._pipe.recv_bytes(), np.uint8).reshape(side, side)
+            for side in (sides if "width" in reply else ())
+        }
+
+
+def _end(child: subprocess.Popen[bytes], pipe: Connection) -> None:
+    child.kill()
+    child.wait()
+    pipe.close()
+
+
+def _serve(descriptor: int) -> None:
+    from cxrflow.hardware import keep_freed_memory
+    from cxrflow.imaging.decoding import decode
+    from cxrflow.imaging.resizing import resize
+
+    keep_freed_memory()
+    pipe = Connection(descriptor)
+    pipe.send_bytes(b"ready")
+    while True:
+        sides = json.loads(pipe.recv_bytes())
+        try:
+            image = decode(pipe.recv_bytes())
+        except (RefusedImage, ImportError) as error:
+            kind = "refused" if isinstance(error, RefusedImage) else "broken"
+            pipe.send_bytes(json.dumps({kind: str(error)}).encode())
+            continue
+        height, width = image.pixels.shape
+        facts = {"width": width, "height": height, "format": image.format}
+        resized = [resize(image.pixels, side).tobytes() for side in sides]
+        for message in (
+            json.dumps(facts | {"bit_depth": image.bit_depth} | image.tags).encode(),
+            *resized,
+        ):
+            pipe.send_bytes(message)

@@ -1,0 +1,133 @@
+"""Files by location: a path of this machine, or an ``s3://`` URI."""
+
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import BinaryIO
+
+from cxrflow import atomic
+from cxrflow.errors import CxrflowError
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class File:
+    location: str
+    size: int
+    modified: float
+
+
+def is_remote(location: Location) -> bool:
+    return os.fspath(location).startswith("s3://")
+
+
+def absolute(location: Location) -> str:
+    """The form that the store keeps: an absolute path, or a URI with no closing slash."""
+    text = os.fspath(location)
+    if is_remote(text):
+        return text.rstrip("/")
+    if "://" in text:
+        raise CxrflowError(
+            f"{text} is not a path or an s3:// URI. For other object stores, use their "
+            "S3-compatible endpoint: an s3:// URI with AWS_ENDPOINT_URL."
+        )
+    return str(Path(text).expanduser().absolute())
+
+
+def is_file(location: Location) -> bool:
+    if not is_remote(location):
+        return Path(location).is_file()
+    return next(_s3().objects(location), {}).get("uri") == location
+
+
+def read_bytes(location: Location, limit: int | None = None) -> bytes:
+    """The whole file, or its first ``limit`` bytes."""
+    if is_remote(location):
+        return bytes(_s3().read(location, limit))
+    with Path(location).open("rb") as file:
+        return file.read(limit)
+
+
+@contextmanager
+def replacing(location: Location) -> Iterator[BinaryIO]:
+    """Yield a file whose content appears at ``location`` whole, or not at all."""
+    if is_remote(location):
+        buffer = io.BytesIO()
+        yield buffer
+        _s3().write(location, buffer.getvalue())
+    else:
+        Path(location).parent.mkdir(parents=True, exist_ok=True)
+        with atomic.replacing(Path(location).resolve()) as file:
+            yield file
+
+
+def write_bytes(location: Location, data: bytes) -> None:
+    with replacing(location) as file:
+        file.write(data)
+
+
+def check_writable(location: Location) -> str:
+    """The absolute form of an output file's location, checked before the work that fills it."""
+    place = absolute(location)
+    if not is_remote(place) and (
+        Path(place).is_dir() or not os.access(Path(place).parent, os.W_OK)
+    ):
+        raise CxrflowError(f"Cannot write {place}. Name a file in a writable folder that exists.")
+    return place
+
+
+@contextmanager
+def local_copy(location: Location) -> Iterator[Path]:
+    """A path with the file's name and content, for libraries that need one."""
+    if not is_remote(location):
+        yield Path(location)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder) / Path(location).name
+        copy.write_bytes(read_bytes(location))
+        yield copy
+
+
+def names_in(folder: str) -> list[str]:
+    """The files and folders directly in a folder; none if it does not exist."""
+    if is_remote(folder):
+        return list(_s3().names_in(folder))
+    return [entry.name for entry in Path(folder).iterdir()] if Path(folder).is_dir() else []
+
+
+def files_under(folder: str) -> list[File]:
+    if is_remote(folder):
+        found = _s3().objects(f"{folder}/")
+        return [File(o["uri"], o["Size"], o["LastModified"].timestamp()) for o in found]
+    files = []
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            try:
+                status = Path(parent, name).stat()
+            except FileNotFoundError:  # A draft that has just been renamed.
+                continue
+            files.append(File(f"{parent}/{name}", status.st_size, status.st_mtime))
+    return files
+
+
+def remove(location: str) -> None:
+    """Delete a file, or a folder with all in it. It need not exist."""
+    if is_remote(location):
+        _s3().delete([location, *(file.location for file in files_under(location))])
+    elif Path(location).is_dir():
+        shutil.rmtree(location)
+    else:
+        Path(location).unlink(missing_ok=True)
+
+
+def _s3() -> ModuleType:
+    from cxrflow import s3
+
+    return s3

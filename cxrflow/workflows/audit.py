@@ -1,0 +1,135 @@
+"""Gather what the audit's checks need, for the saved fit of a model."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from cxrflow.datasets.splits import inner_folds
+from cxrflow.errors import CxrflowError
+from cxrflow.evaluation import audit as checks
+from cxrflow.evaluation.audit import Check, Sample, Subject
+from cxrflow.evaluation.metrics import classification_metrics
+from cxrflow.nets.specs import Tap
+from cxrflow.store.directory import Store
+from cxrflow.workflows import datasets, steps
+from cxrflow.workflows.backbones import feature_shape
+from cxrflow.workflows.case import Case
+from cxrflow.workflows.compute import compute_all
+from cxrflow.workflows.facts import Facts
+from cxrflow.workflows.held_out import Tested, seen_images
+from cxrflow.workflows.job import Job
+from cxrflow.workflows.manifest import Manifest
+
+_PROBE_TRAIN, _PROBE_TEST, _PROBE_FOLDS = 600, 400, 3
+_BORDER_SIDE = 112
+
+
+def audit(job: Job, case: Case) -> list[Check]:
+    """On outside data the probes learn from that data, since its shortcuts are the question."""
+    model, facts, outside = case.model, case.facts, case.outside
+    tested, seen = case.tested.of_saved_fit(), seen_images(job.store, model)
+    outcomes = tested.outcomes
+    score = classification_metrics(outcomes.truth, outcomes.predicted, model.classes)[
+        "balanced_accuracy"
+    ]
+    ids, sample = _outside_sample(model, tested) if outside else _own_sample(model, tested, seen)
+    overlaps = [
+        _patient_overlap(job.store, case, seen, tested),
+        _duplicate_overlap(job.store, [image["image_id"] for image in seen], tested.ids),
+    ]
+    return [
+        *(_with_removed(check, tested.left_out) for check in overlaps),
+        _border_only(job, model, facts.paths(ids), sample, score),
+        checks.metadata_only(facts.fields(ids), sample, score),
+    ]
+
+
+def fair_sample(labels: np.ndarray, most: int) -> np.ndarray:
+    """Up to ``most`` rows, evenly over classes. Rows come in the order of their hashes."""
+    order = np.argsort(labels, kind="stable")
+    rank = np.empty(len(labels), int)
+    rank[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return np.sort(np.argsort(rank, kind="stable")[:most])
+
+
+def _own_sample(
+    model: Manifest, tested: Tested, seen: list[dict[str, Any]]
+) -> tuple[list[str], Sample]:
+    trained = [row for row in seen if row["label"] is not None]
+    labels = np.array([model.classes.index(row["label"]) for row in trained], int)
+    groups = np.array([row["group_id"] for row in trained], int)
+    train, test = fair_sample(labels, _PROBE_TRAIN), fair_sample(tested.outcomes.truth, _PROBE_TEST)
+    ids = [trained[row]["image_id"] for row in train] + [tested.ids[row] for row in test]
+    return ids, Sample(
+        np.concatenate([labels[train], tested.outcomes.truth[test]]),
+        np.concatenate([groups[train], tested.outcomes.groups[test]]),
+        [(np.arange(len(train)), np.arange(len(train), len(ids)))],
+        model.protocol.seed,
+    )
+
+
+def _outside_sample(model: Manifest, tested: Tested) -> tuple[list[str], Sample]:
+    rows, seed = fair_sample(tested.outcomes.truth, _PROBE_TRAIN + _PROBE_TEST), model.protocol.seed
+    labels, groups = tested.outcomes.truth[rows], tested.outcomes.groups[rows]
+    folds = inner_folds(labels, groups, _PROBE_FOLDS, seed)
+    splits = [(np.flatnonzero(folds != k), np.flatnonzero(folds == k)) for k in np.unique(folds)]
+    return [tested.ids[row] for row in rows], Sample(labels, groups, splits, seed)
+
+
+def _patient_overlap(store: Store, case: Case, seen: list[dict[str, Any]], tested: Tested) -> Check:
+    facts, outside = case.facts, case.outside
+    theirs = Facts.of(store, case.row["dataset"]).patients if outside else facts.patients
+    labels = [tested.outcomes.classes[label] for label in tested.outcomes.truth]
+    check = checks.patient_overlap(
+        [Subject(r["label"], theirs.get(r["image_id"], frozenset())) for r in seen if r["label"]],
+        [
+            Subject(label, facts.patients.get(i, frozenset()))
+            for i, label in zip(tested.ids, labels, strict=True)
+        ],
+    )
+    if not outside or check.status != "fail":
+        return check
+    return replace(
+        check,
+        status="warn",
+        detail=f"{check.figure:.1%} of the test images have a patient id "
+        "that the training dataset also uses.",
+        advice="If both datasets number the same people, evaluate again with --same-patients.",
+    )
+
+
+def _duplicate_overlap(store: Store, seen: list[str], tested: list[str]) -> Check:
+    if len(datasets.decoded(store, seen)) < len(seen):
+        return checks.duplicate_overlap(len(tested), None)
+    picture = datasets.pictures_among(store, {*seen, *tested})
+    trained = {picture[image] for image in seen}
+    return checks.duplicate_overlap(len(tested), sum(picture[image] in trained for image in tested))
+
+
+def _with_removed(check: Check, left_out: dict[str, int]) -> Check:
+    """Mention the leaks that were caught, and removed, before the test."""
+    word = "patient" if check.check == "patient_overlap" else "copy"
+    caught = "; ".join(
+        f"{count:,} {reason}" for reason, count in left_out.items() if word in reason
+    )
+    return (
+        replace(check, detail=f"{check.detail} Left out beforehand: {caught}.") if caught else check
+    )
+
+
+def _border_only(
+    job: Job, model: Manifest, paths: dict[str, str], sample: Sample, score: float
+) -> Check:
+    """The probe looks through the model's own first network, so it needs no other weights."""
+    weights, tap = model.fitted[model.lead].weights, Tap("statistics")
+    network = model.recipe.networks[model.recipe.members[model.lead].network]
+    side = _BORDER_SIDE * (2 if network.stem_kernel else 1)
+    try:
+        shape = feature_shape(job.store, weights, tap, side)
+    except CxrflowError:  # Some backbones have no stages to tap, or take one size only.
+        tap, side = Tap(), model.fitted[model.lead].size
+        shape = feature_shape(job.store, weights, tap, side)
+    step = steps.features(weights, tap, side, shape, steps.border(side))
+    compute_all(job, paths, [step], "Auditing")
+    return checks.border_only(step.rows(job.store, list(paths)).load(), sample, score)
