@@ -17,6 +17,11 @@ from cxrflow.rows import Rows
 _FLOATS = [np.float64, np.float32, np.float16]
 
 
+def leads(classes: int) -> np.ndarray:
+    """Factors (classes, classes) on scores that give each class's lead over the others' mean."""
+    return (classes * np.eye(classes) - 1) / (classes - 1)
+
+
 class Classifier(ClassifierMixin, BaseEstimator, ABC):
     """A classifier that decides by the largest of its class scores.
 

@@ -13,7 +13,7 @@ from cxrflow.heads.checks import (
     check_device,
     check_positive,
 )
-from cxrflow.heads.classifier import Classifier
+from cxrflow.heads.classifier import Classifier, leads
 from cxrflow.heads.folds import HeldOut, inner_folds
 from cxrflow.heads.lengths import unit_length
 from cxrflow.heads.pursuit import Pursuit
@@ -84,7 +84,7 @@ class DictionaryClassifier(Classifier):
         code[rows, own_atom[rows]] = 0
         return code
 
-    def score_gradients(self, X: Any, targets: Any, own_atom: Any = None) -> np.ndarray:
+    def lead_gradients(self, X: Any, targets: Any, own_atom: Any = None) -> np.ndarray:
         """The gradient (n, d) of the lead of the class at position `targets` (n,) for each row.
 
         The lead is that class's sum less the mean of the others', before the sums are scaled to
@@ -93,10 +93,10 @@ class DictionaryClassifier(Classifier):
         X, own_atom = self._queries_and_atoms(X, own_atom)
         classes = len(self.classes_)
         targets = check_class_numbers("targets", targets, len(X), classes)
-        leads = (classes * np.eye(classes)[targets] - 1) / (classes - 1)
-        gradients = leads @ self.class_matrix_
+        factors = leads(classes)[targets]
+        gradients = factors @ self.class_matrix_
         indices, _ = self._pursuit.code(X, self.sparsity, own_atom)
-        for gradient, lead, chosen, own in zip(gradients, leads, indices, own_atom, strict=True):
+        for gradient, lead, chosen, own in zip(gradients, factors, indices, own_atom, strict=True):
             if own >= 0:
                 atom = self.atoms_[own]
                 excess = gradient @ atom - lead[self.atom_classes_[own]]

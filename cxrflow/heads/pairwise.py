@@ -57,12 +57,10 @@ def pair_scores(decisions: np.ndarray, classes: int) -> np.ndarray:
     return worst
 
 
-def worst_pairs(decisions: np.ndarray, targets: np.ndarray, classes: int) -> np.ndarray:
-    """For each row, the factors (n, pairs) on its decisions that give its target's worst margin."""
+def mean_margins(classes: int) -> np.ndarray:
+    """Factors (classes, pairs) on the decisions that give each class's mean margin."""
     first, second = np.array(list(combinations(range(classes), 2))).T
-    sides = (targets[:, None] == first).astype(np.float64) - (targets[:, None] == second)
-    worst = np.where(sides != 0, sides * decisions, np.inf).argmin(axis=1)
-    return sides * (np.arange(len(first)) == worst[:, None])
+    return (np.eye(classes)[:, first] - np.eye(classes)[:, second]) / (classes - 1)
 
 
 def fold_scores(

@@ -9,10 +9,10 @@ import numpy as np
 
 from cxrflow.hardware import usable_cores
 from cxrflow.heads.checks import check_candidates, check_class_numbers, check_count
-from cxrflow.heads.classifier import Classifier
+from cxrflow.heads.classifier import Classifier, leads
 from cxrflow.heads.folds import HeldOut, fold_sides, inner_folds, most_accurate
 from cxrflow.heads.kernel import KernelExpansion, fit_scaling, kernel_width, self_kernel
-from cxrflow.heads.pairwise import fit_pairs, fold_scores, pair_scores, worst_pairs
+from cxrflow.heads.pairwise import fit_pairs, fold_scores, mean_margins, pair_scores
 from cxrflow.heads.reading import chunks, sample_rows
 from cxrflow.heads.streaming import LANDMARKS, StreamingKernelClassifier
 from cxrflow.rows import Rows
@@ -78,13 +78,16 @@ class KernelSVM(Classifier):
             return values.astype(np.float32)
         return pair_scores(values, len(self.classes_))
 
-    def score_gradients(self, X: Any, targets: Any) -> np.ndarray:
-        """The gradient (n, d) of each row's score for the class at position `targets` (n,)."""
+    def lead_gradients(self, X: Any, targets: Any) -> np.ndarray:
+        """The gradient (n, d) of the lead of the class at position `targets` (n,) for each row.
+
+        The lead is the mean margin over the other classes. The worst margin, which decides, looks
+        at one rival alone, so its gradient tells as much about that rival as about the class.
+        """
         X, classes = self._queries(X), len(self.classes_)
         targets = check_class_numbers("targets", targets, len(X), classes)
-        if self.streams_:
-            return self.expansion_.gradients(X, np.eye(classes)[targets])
-        return self.expansion_.gradients(X, worst_pairs(self.expansion_(X), targets, classes))
+        factors = leads(classes) if self.streams_ else mean_margins(classes)
+        return self.expansion_.gradients(X, factors[targets])
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         return {

@@ -113,7 +113,7 @@ def explain(
     if predicted["unfamiliar"]:
         notes.append("this image is unlike its training images")
     if not shown:
-        notes.append("no training image is stored, so the heat map is rougher")
+        notes.append("with no training image stored, the heat map may mislead")
     measure = "coefficient" if coded else "cosine"
     sheet = explanation_sheet(
         subject.picture(sizes),

@@ -136,11 +136,11 @@ class _Head:
             assert fitted.head is not None
             arrays = self.worker.store.artifacts.arrays(fitted.head)
             svm = KernelSVM(**settings_of(head)).from_arrays(arrays)
-            return svm.score_gradients(vectors, self.labels)
+            return svm.lead_gradients(vectors, self.labels)
         if isinstance(head, Dictionary):
             assert fitted.head is not None and fitted.atoms is not None
             known = StoredDictionary.load(settings_of(head), fitted.head, fitted.atoms, self.worker)
-            return known.classifier.score_gradients(vectors, self.labels, known.own_atoms(self.ids))
+            return known.classifier.lead_gradients(vectors, self.labels, known.own_atoms(self.ids))
         return log_odds_gradients(vectors, self.labels)
 
 

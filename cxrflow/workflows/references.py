@@ -1,7 +1,7 @@
 """The training images that a heat map compares an image with."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from itertools import chain, islice, zip_longest
 
@@ -20,7 +20,7 @@ Pixels = Mapping[int, np.ndarray]
 
 _COMPARED = 8
 _TRIED = 64
-"""Training images to look for, before concluding that the store has lost their pixels."""
+"""Images to look for, before concluding that the store has lost their pixels."""
 _BLUR = 1 / 16
 
 
@@ -41,7 +41,8 @@ def references(
     """Reference images, and for each of ``images`` the positions of its own among them.
 
     An image gets training images of the classes other than its label, from each in turn. Where
-    the store has none, as with an imported model, a blurred copy of the image stands in.
+    the store has none, as with an imported model, its other images stand in, and as a last
+    resort a blurred copy of the image.
     """
     training = training_labels(store, manifest)
     by_class: dict[str, list[str]] = {name: [] for name in manifest.classes}
@@ -56,16 +57,26 @@ def references(
             return {size: subject.pixels(size) for size in images[0]}
         return None
 
+    def usable(candidates: Iterable[str], own_id: str) -> dict[str | int, Pixels]:
+        pairs = ((i, pixels) for i in candidates if i != own_id and (pixels := stored(i)))
+        return dict(islice(pairs, _COMPARED))
+
     found: dict[str | int, Pixels] = {}
     compared = []
     for number, (label, own_id) in enumerate(zip(labels, ids, strict=True)):
-        others = (i for i in in_turn if i != own_id and training[i] != manifest.classes[label])
-        usable = ((i, pixels) for i in others if (pixels := stored(i)) is not None)
-        chosen: dict[str | int, Pixels] = dict(islice(usable, _COMPARED))
-        chosen = chosen or {number: _blurred(images[number])}
+        chosen = (
+            usable((i for i in in_turn if training[i] != manifest.classes[label]), own_id)
+            or usable(_any_images(store), own_id)
+            or {number: _blurred(images[number])}
+        )
         found |= chosen
         compared.append([list(found).index(key) for key in chosen])
     return list(found.values()), compared
+
+
+def _any_images(store: Store) -> list[str]:
+    ids = store[schemas.IMAGES].read(columns=["image_id"])["image_id"]
+    return list(ids.sort()[:_TRIED].to_pylist())
 
 
 def _blurred(image: Pixels) -> Pixels:
