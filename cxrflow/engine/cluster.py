@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
@@ -14,6 +15,7 @@ from cxrflow.engine.placement import Node
 from cxrflow.errors import CxrflowError
 
 _CONNECT_TIMEOUT_S = 10
+_NOTICE_S = 120
 
 # A process has one Ray connection, so jobs share it and the last to finish ends it.
 _lock = threading.Lock()
@@ -56,6 +58,35 @@ def nodes() -> list[Node]:
     return [Node(cpus=int(offer.get("CPU", 0)), gpus=int(offer.get("GPU", 0))) for offer in offers]
 
 
+def departed() -> set[str]:
+    """The ids of the nodes that the cluster knows to have left."""
+    import ray
+
+    return {node["NodeID"] for node in ray.nodes() if not node["Alive"]}
+
+
+def await_departures() -> None:
+    """Wait until the cluster has given up each node that no longer answers."""
+    import ray
+
+    silent = {
+        node["NodeID"]
+        for node in ray.nodes()
+        if node["Alive"] and not _answers(node["NodeManagerAddress"], node["NodeManagerPort"])
+    }
+    deadline = time.monotonic() + _NOTICE_S
+    while silent - departed() and time.monotonic() < deadline:
+        time.sleep(0.5)
+
+
+def _answers(host: str | None, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), _CONNECT_TIMEOUT_S).close()
+    except OSError:
+        return False
+    return True
+
+
 @contextmanager
 def _attached(address: str) -> Iterator[None]:
     fix = "Set it to the head node's HOST:PORT (usually port 6379), or unset it to work locally."
@@ -70,9 +101,8 @@ def _attached(address: str) -> Iterator[None]:
             if address != "auto":
                 # Ray itself would keep trying a dead address for many minutes.
                 head = urlsplit(f"//{address}")
-                socket.create_connection(
-                    (head.hostname, head.port or 0), _CONNECT_TIMEOUT_S
-                ).close()
+                if not _answers(head.hostname, head.port or 0):
+                    raise ConnectionError(address)
             ray.init(address, log_to_driver=False)
         except AuthenticationError as error:
             raise CxrflowError(

@@ -2,7 +2,7 @@
 
 import atexit
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -22,6 +22,7 @@ class RayEngine:
 
     def __init__(self, device: str) -> None:
         self._device = device
+        self._may_get_gpu = device != "cpu"
         self._connection: ExitStack | None = None
         self._streams: WeakSet[Generator[Any, None, None]] = WeakSet()
 
@@ -30,15 +31,12 @@ class RayEngine:
     ) -> Iterator[Mapping[str, pa.Table]]:
         if not batches:
             return
-        placement = place_stage(self._nodes(), self._device, wants_gpu)
-        from cxrflow.engine.pool import run_pool
-
-        yield from self._tracked(run_pool(factory, batches, placement))
+        yield from self._tracked(self._pools(factory, batches, wants_gpu))
 
     def fan_out(self, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
         if not tasks:
             return
-        placement = place_tasks(self._nodes(), self._device, len(tasks))
+        placement = place_tasks(self._nodes(wants_gpu=True), self._device, len(tasks))
         from cxrflow.engine.tasks import run_tasks
 
         yield from self._tracked(run_tasks(tasks, placement))
@@ -50,11 +48,38 @@ class RayEngine:
             for stream in list(self._streams):
                 stream.close()
 
+    def _pools(
+        self, factory: StageFactory, batches: Sequence[pa.Table], wants_gpu: bool
+    ) -> Generator[Mapping[str, pa.Table], None, None]:
+        """A pool, and another for what is left whenever a lost node takes one down.
+
+        Ray spends a batch's retries on the node's actors before it knows that they are gone.
+        """
+        fruitless = 0
+        while batches:
+            placement = place_stage(self._nodes(wants_gpu), self._device, wants_gpu)
+            from cxrflow.engine.failures import ATTEMPTS, WorkLost
+            from cxrflow.engine.pool import run_pool
+
+            done, departed = set(), cluster.departed()
+            try:
+                with closing(run_pool(factory, batches, placement)) as results:
+                    for position, result in results:
+                        done.add(position)
+                        yield result
+            except WorkLost:
+                fruitless = 0 if done else fruitless + 1
+                cluster.await_departures()
+                if fruitless == ATTEMPTS or cluster.departed() <= departed:
+                    raise
+            batches = [batch for position, batch in enumerate(batches) if position not in done]
+
     def _tracked(self, stream: Generator[T, None, None]) -> Generator[T, None, None]:
         self._streams.add(stream)
         return stream
 
-    def _nodes(self) -> list[Node]:
+    def _nodes(self, wants_gpu: bool) -> list[Node]:
+        """The live nodes, once an autoscaler has added the first that the work needs."""
         if self._connection is None:
             connection = ExitStack()
             connection.enter_context(cluster.connected())
@@ -62,4 +87,12 @@ class RayEngine:
             atexit.register(self.close)
             connection.callback(atexit.unregister, self.close)
             self._connection = connection
+        from cxrflow.engine.growth import obtain
+
+        # A job that insists on a GPU learns that there is none before it does any other work.
+        on_gpu = self._device == "cuda" or (wants_gpu and self._may_get_gpu)
+        if on_gpu:
+            self._may_get_gpu = obtain("GPU")
+        if not (on_gpu and wants_gpu and self._may_get_gpu):
+            obtain("CPU")
         return cluster.nodes()

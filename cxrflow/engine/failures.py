@@ -17,6 +17,10 @@ class WorkerTraceback(Exception):
     """Where, in a worker, an exception was raised."""
 
 
+class WorkLost(CxrflowError):
+    """Work that Ray gave up on, because its workers died or could not be reached."""
+
+
 @dataclass(frozen=True)
 class Failure:
     """An exception sent as a value, because Ray would rewrite its type and its message."""
@@ -36,13 +40,13 @@ class Failure:
         raise self.error from WorkerTraceback(f"\n{self.trace}")
 
 
-def lost(work: str, error: RayError) -> CxrflowError:
+def lost(work: str, error: RayError) -> WorkLost:
     """The error for work that Ray could not finish in any attempt."""
     if isinstance(error, OutOfMemoryError):
-        return CxrflowError(
+        return WorkLost(
             f"Ray ran out of memory on {work}. Free some, or use fewer cores, and run it again."
         )
-    return CxrflowError(
+    return WorkLost(
         f"A Ray worker kept dying on {work} ({type(error).__name__}). Too little memory or a "
         "crash in native code can do that; --engine inline shows which."
     )

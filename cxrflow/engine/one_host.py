@@ -65,6 +65,7 @@ def node(**settings: Any) -> Iterator[Any]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every platform, 0 means loopback only.
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_OBJECT_STORE_ALLOW_SLOW_STORAGE": "1",
+        "DASHBOARD_METRIC_PORT": "-1",  # It would answer without the token; this cannot be bound.
         "RAY_ADDRESS": None,
         "RAY_REDIS_ADDRESS": None,
         # For `ray job submit -- cxrflow ...`, when the environment was never activated.
@@ -88,7 +89,7 @@ def _start(settings: Mapping[str, Any]) -> Any:
     def start_jobs_only(command: list[str], kind: str, **options: Any) -> Any:
         # Another of this server's modules probes cloud metadata addresses and sends a usage
         # report, even with usage reports turned off.
-        only = ["--modules-to-load=JobHead"] if kind == "dashboard" else []
+        only = ["--modules-to-load=JobHead,NodeHead"] if kind == "dashboard" else []
         return start_process(command + only, kind, **options)
 
     try:
@@ -104,7 +105,7 @@ def _start(settings: Mapping[str, Any]) -> Any:
         )
         is_head = "gcs_address" not in settings
         with replaced(services, "start_ray_process", start_jobs_only):
-            return Node(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=False)
+            return Node(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=True)
     except Exception as error:
         raise CxrflowError(f"Ray did not start: {error}") from error
 

@@ -26,13 +26,15 @@ from cxrflow.errors import CxrflowError
 # A block is a unit of scheduling, and all are stored before work starts. With this many, that
 # is quick, and an unlucky last block adds under 1% to the time.
 _BLOCKS_PER_THREAD = 128
+# A pool that starts small still needs blocks for the nodes that join it.
+_LEAST_BLOCKS = 1024
 _UNREAD_BYTES_PER_THREAD = 32 << 20
 
 
 def run_pool(
     factory: StageFactory, batches: Sequence[pa.Table], placement: Placement
-) -> Generator[Mapping[str, pa.Table], None, None]:
-    """Yield the stage's result for each batch, as they finish."""
+) -> Generator[tuple[int, Mapping[str, pa.Table]], None, None]:
+    """Yield each batch's position and the stage's result for it, as they finish."""
     names: list[str] = []
 
     def name_actor() -> dict[str, str]:
@@ -47,13 +49,15 @@ def run_pool(
         # The public iterators read ahead, and cannot be told to cancel work in progress.
         bundles, _, executor = dataset._execute_to_iterator(capture_executor=False)
         for bundle in bundles:
+            # The pool may have grown. It has had as many actors as have been named.
+            executor._options.resource_limits = _unread_limit(len(names) * placement.slot.cores)
             for block in ray.get(list(bundle.block_refs)):
-                for row in block["payload"]:
+                for position, row in zip(block["position"], block["payload"], strict=True):
                     result = cloudpickle.loads(row.as_buffer())
                     if isinstance(result, Failure):
                         result.throw()
                     received += 1
-                    yield {name: _unpack(table) for name, table in result.items()}
+                    yield position.as_py(), {name: _unpack(table) for name, table in result.items()}
     except ExecutionTimeoutError as error:
         raise CxrflowError(
             "Ray gave up waiting for a batch. See with `ray status` whether other work holds "
@@ -81,11 +85,9 @@ def _plan(
     slot = placement.slot
     actors = min(placement.workers, len(batches))
     threads = actors * slot.cores
-    step = math.ceil(len(batches) / (threads * _BLOCKS_PER_THREAD))
-    blocks = [
-        _block([_pack(batches[i]) for i in range(start, min(start + step, len(batches)))])
-        for start in range(0, len(batches), step)
-    ]
+    step = math.ceil(len(batches) / max(threads * _BLOCKS_PER_THREAD, _LEAST_BLOCKS))
+    spans = [range(len(batches))[start : start + step] for start in range(0, len(batches), step)]
+    blocks = [_block(span, [_pack(batches[i]) for i in span]) for span in spans]
     dataset = ray.data.from_blocks(blocks)
     context = dataset.context  # The dataset's own copy: the program's settings stay as they are.
     context.enable_progress_bars = False
@@ -95,16 +97,15 @@ def _plan(
     context.target_max_block_size = 1  # Send each result at once, rather than fill a block.
     # Ray Data collects results ten times a second, so its default of 2 would stall a quick stage.
     context._max_num_blocks_in_streaming_gen_buffer = 8
-    context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
-        object_store_memory=threads * _UNREAD_BYTES_PER_THREAD
-    )
+    context.execution_options.resource_limits = _unread_limit(threads)
     return dataset.map_batches(
         _Actor,
         fn_constructor_args=(cloudpickle.dumps(factory), slot),
         batch_size=1,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(
-            size=actors,
+            min_size=actors,
+            max_size=len(blocks),  # Ray Data adds actors only while the cluster has room for them.
             max_concurrent_calls_per_actor=slot.cores,
             max_tasks_in_flight_per_actor=3 * slot.cores,
             enable_true_multi_threading=True,
@@ -115,6 +116,12 @@ def _plan(
         # Deaths count against the block in hand, so a long job survives any number of stray ones.
         max_restarts=-1,
         max_task_retries=ATTEMPTS - 1,
+    )
+
+
+def _unread_limit(threads: int) -> ray.data.ExecutionResources:
+    return ray.data.ExecutionResources.for_limits(
+        object_store_memory=threads * _UNREAD_BYTES_PER_THREAD
     )
 
 
@@ -133,7 +140,7 @@ class _Actor:
             result = {name: _pack(table) for name, table in tables.items()}
         except Exception as error:
             result = Failure.of(error)
-        return _block([cloudpickle.dumps(result)])
+        return _block(row["position"].to_pylist(), [cloudpickle.dumps(result)])
 
     def _loaded(self) -> Stage:
         # Not in __init__, where a factory that crashes would restart the actor for ever.
@@ -143,8 +150,8 @@ class _Actor:
             return self._stage
 
 
-def _block(payloads: Sequence[bytes]) -> pa.Table:
-    return pa.table({"payload": pa.array(payloads, pa.large_binary())})
+def _block(positions: Sequence[int], payloads: Sequence[bytes]) -> pa.Table:
+    return pa.table({"position": list(positions), "payload": pa.array(payloads, pa.large_binary())})
 
 
 def _pack(table: pa.Table) -> bytes:

@@ -8,9 +8,14 @@ import ray
 from ray import cloudpickle
 from ray.exceptions import RayError
 
+from cxrflow.engine import cluster
 from cxrflow.engine.contract import Slot, Task
 from cxrflow.engine.failures import ATTEMPTS, Failure, lost
+from cxrflow.engine.growth import obtain
 from cxrflow.engine.placement import Placement
+from cxrflow.errors import CxrflowError
+
+_QUIET_S = 30
 
 
 def run_tasks(
@@ -31,7 +36,11 @@ def run_tasks(
         for index in range(len(tasks)):
             submit(index)
         while running:
-            stream: Any = ray.wait(list(running), fetch_local=False)[0][0]
+            ready = ray.wait(list(running), timeout=_QUIET_S, fetch_local=False)[0]
+            if not ready:
+                _require_room(placement)
+                continue
+            stream: Any = ready[0]
             # Going to the back of the line keeps a talkative task from hiding the others.
             index = running[stream] = running.pop(stream)
             try:
@@ -55,6 +64,16 @@ def run_tasks(
         # Queued tasks go first, or they would start in the place of the running ones.
         for stream in sorted(running, key=running.__getitem__, reverse=True):
             ray.cancel(stream, force=True)
+
+
+def _require_room(placement: Placement) -> None:
+    """Ray would queue a task for ever once the last node that can hold it has left."""
+    obtain("GPU" if placement.gpus else "CPU")
+    if not any(n.cpus >= placement.cpus and n.gpus >= placement.gpus for n in cluster.nodes()):
+        raise CxrflowError(
+            "The Ray cluster has lost every node that can hold this job's tasks. "
+            "Repeat the command, which goes on with the nodes that are there."
+        )
 
 
 def _events(task: bytes, slot: Slot, delivered: int) -> Iterator[bytes]:

@@ -17,7 +17,7 @@ from cxrflow.cli.parsing import WrongUsage, parse
 from cxrflow.engine.jobs import JobServer
 from cxrflow.errors import CxrflowError
 from cxrflow.locations import Location, absolute, is_remote
-from cxrflow.recipes.loading import builtin_recipes, load_recipe, parse_override, recipe_file
+from cxrflow.recipes.loading import builtin_recipes, load_recipe, parse_value, recipe_file
 from cxrflow.workflows.job_file import JobFile, load_job_file
 
 __all__ = ["JobFile", "Submitted", "submit"]
@@ -131,7 +131,7 @@ def _with_recipe(words: list[str], given: Mapping[str, Any], base: Path, folder:
     if "recipe" not in given and "set" not in given:
         return words
     recipe = given.get("recipe", "default")
-    overrides = dict(parse_override(text) for text in given.get("set", ()))
+    overrides = {key: parse_value(text) for key, text in given.get("set", {}).items()}
     if recipe in builtin_recipes():
         file = recipe_file(recipe)
     elif Path(recipe).is_absolute() and not Path(recipe).exists():
