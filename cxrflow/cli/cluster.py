@@ -40,7 +40,7 @@ def submit(
             wait=wait,
             store=store,
             as_json=as_json,
-            log=lambda line: print(printable(line), file=sys.stderr, flush=True),
+            log=lambda line: print(printable(line.expandtabs()), file=sys.stderr, flush=True),
         )
     except WrongUsage as error:
         raise BadParameter(printable(str(error))) from None

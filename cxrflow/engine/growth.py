@@ -55,4 +55,4 @@ def _offered(resource: str) -> bool:
 
 def _status() -> Any:
     reply = internal_kv_get_gcs_client().get_cluster_status(timeout_s=60)
-    return autoscaler_pb2.GetClusterStatusReply.FromString(reply)
+    return autoscaler_pb2.GetClusterStatusReply.FromString(reply)  # type: ignore[attr-defined]

@@ -97,7 +97,7 @@ def _start(settings: Mapping[str, Any]) -> Any:
         parameters = RayParams(
             node_ip_address="127.0.0.1",
             resources={"TPU": 0},  # Describing a TPU means asking a metadata server.
-            include_log_monitor=False,
+            include_log_monitor=False,  # type: ignore[arg-type]
             dashboard_agent_listen_port=0,
             min_worker_port=0,
             max_worker_port=0,

@@ -74,6 +74,17 @@ def test_ctrl_c_says_how_to_follow_or_stop_the_job(submit, cli, ws):
     assert re.search(f"ray job logs .*{job_id}\n.*ray job stop .*{job_id}", said)
 
 
+def test_a_stopped_job_fails_the_command(submit, cluster, cli, ws):
+    ws.store.create()
+    endless = "select sum(hash(range)) from range(1e15::bigint)"
+    process = cli.start(*submit, "--store", ws.store.root, "--", "query", endless)
+    job_id = re.fullmatch(r"Submitted (\S+)\.\n", process.stderr.readline())[1]
+    next(line for line in process.stderr if "Running entrypoint" in line)
+    jobs.JobServer(cluster.url)._client.stop_job(job_id)
+    assert process.communicate()[0] == f"Job {job_id} stopped.\n"
+    assert process.returncode == 1
+
+
 def test_rays_own_submit_works_too(submit, cluster):
     command = [Path(sys.executable).with_name("ray"), "job", "submit", "--address", cluster.url]
     done = subprocess.run([*command, "--", "cxrflow", "recipes"], capture_output=True, text=True)
