@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option, Typer
 
 from cxrflow import __version__
-from cxrflow.cli import jobs, reads, upkeep
+from cxrflow.cli import cluster, jobs, reads, upkeep
 
 app = Typer(
     help="Turn chest X-rays into stored features, models and predictions that you can query.",
@@ -25,6 +25,7 @@ _PANELS = {
         jobs.score,
         jobs.evaluate,
         jobs.threshold,
+        cluster.submit,
     ),
     "Looking": (
         reads.query,

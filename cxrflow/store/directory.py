@@ -24,7 +24,7 @@ class Store:
         self.artifacts = Artifacts(f"{self.root}/artifacts")
         self.checkpoints = Checkpoints(f"{self.root}/checkpoints")
         self._marker = f"{self.root}/{STORE_MARKER}"
-        self._session = lance.Session(_CACHE_BYTES, _CACHE_BYTES)
+        self._session = _new_session()
         self.exists()
 
     def __reduce__(self) -> tuple[object, tuple[str]]:
@@ -56,6 +56,9 @@ class Store:
             )
 
     def create(self) -> None:
+        """Make sure that the store exists, at the start of a job."""
+        # Another process may have dropped a table and made it again since this one last looked.
+        self._session = _new_session()
         if self.exists():
             return
         # A job starting beside this one writes the marker before anything else that is visible.
@@ -83,13 +86,17 @@ class Store:
         # Versions go first, so that an interrupted drop leaves no table with missing data.
         locations.remove(f"{self._table_location(name)}/_versions")
         locations.remove(self._table_location(name))
-        self._session = lance.Session(_CACHE_BYTES, _CACHE_BYTES)
+        self._session = _new_session()
 
     def size(self) -> int:
         return sum(file.size for file in locations.files_under(self.root))
 
     def _table_location(self, name: str) -> str:
         return f"{self.root}/{name}.lance"
+
+
+def _new_session() -> lance.Session:
+    return lance.Session(_CACHE_BYTES, _CACHE_BYTES)
 
 
 def _on_worker(root: str) -> Store:

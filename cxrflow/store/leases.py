@@ -76,10 +76,12 @@ def live_leases(store: Store, sweep: bool = False) -> list[Lease]:
 
 
 def _alive(lease: Lease, renewed: float) -> bool:
+    fresh = time.time() - renewed < _EXPIRE_SECONDS
     if lease.host != socket.gethostname():
-        return time.time() - renewed < _EXPIRE_SECONDS
-    # The start time tells the job from a later process with its number.
-    return abs(_started(lease.pid) - lease.process_started) < 5
+        return fresh
+    # A suspended job renews nothing, but its start time tells it from a later process.
+    started = _started(lease.pid)
+    return started > 0 and (fresh or abs(started - lease.process_started) < 5)
 
 
 def _started(pid: int) -> float:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -135,7 +136,7 @@ class Table:
             ):
                 self._index(dataset, allowed_lag=0)
                 dataset.optimize.compact_files(target_rows_per_fragment=target)
-                dataset.cleanup_old_versions(_OLD_VERSION, error_if_tagged_old_versions=False)
+                _drop_old_versions(dataset)
             else:
                 self._index(dataset, allowed_lag=_UNINDEXED_ROWS)
 
@@ -144,8 +145,8 @@ class Table:
         dataset = self._open()
         if dataset is None:
             return
-        if self.spec.index is not None and "key" in _indices(dataset):
-            dataset.drop_index("key")  # It holds keys, such as paths, of deleted rows.
+        for name in _indices(dataset):
+            dataset.drop_index(name)  # An index holds the paths or vectors of deleted rows.
         dataset.optimize.compact_files(
             target_rows_per_fragment=self._fragment_rows(), materialize_deletions_threshold=0.0
         )
@@ -216,6 +217,16 @@ class Table:
             merge = merge.when_matched_update_all()
         merge = merge.conflict_retries(_RETRIES).retry_timeout(_RETRY_TIME)
         merge.execute(_first_of_each_key(table, self.spec.keys))
+
+
+def _drop_old_versions(dataset: lance.LanceDataset) -> None:
+    """A version's age counts from when the next replaced it: until then, any job could open it."""
+    limit = time.time() - _OLD_VERSION.total_seconds()
+    aged = [v["version"] for v in dataset.versions() if v["timestamp"].timestamp() < limit]
+    if replaced := sorted(aged)[:-1]:
+        dataset.cleanup_old_versions(
+            timedelta(0), versions=replaced, error_if_tagged_old_versions=False
+        )
 
 
 def _indices(dataset: lance.LanceDataset) -> dict[str, Any]:

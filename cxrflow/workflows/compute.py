@@ -39,7 +39,8 @@ class Work:
 def compute(job: Job, paths: Mapping[str, str], wanted: Sequence[Step], title: str) -> Work:
     """Store the missing rows of ``wanted`` for the image ids in ``paths``.
 
-    Steps that are needed but not wanted are computed on the way and dropped.
+    Steps that are needed but not wanted are computed on the way and dropped, except that an
+    image which has to be decoded anyway leaves its pixels at the kept size.
     """
     ids = pa.array(list(paths), pa.string())
     pending, refused = _pending(job, ids, [steps.IMAGES, *wanted])
@@ -50,7 +51,8 @@ def compute(job: Job, paths: Mapping[str, str], wanted: Sequence[Step], title: s
     engine = job.engines.pick(large=passes >= RAY_WORTH_PASSES)
     to_decode = (paths[ids[mask.argmax()].as_py()] for s, mask in pending.items() if s.load is None)
     witness = next(filter(is_file, to_decode), None)
-    plan = StagePlan(job.store, job.execution, tuple(pending), frozenset(wanted), witness)
+    kept = frozenset([*wanted, *[steps.pixels()] * job.execution.pixels])
+    plan = StagePlan(job.store, job.execution, tuple(pending), kept, witness)
     commits = _Commits(job, [schemas.FILES, *(s.table for s in [steps.IMAGES, *pending])])
     wants_gpu = any(step.uses_torch for step in pending)
     computed = []
@@ -99,6 +101,10 @@ def _pending(
             mask[mask] = ~_stored(job, step, ids.filter(mask))
         for source in step.inputs:
             needed[source] |= mask
+    if job.execution.pixels:
+        decoding = np.logical_or.reduce([mask for s, mask in needed.items() if s.load is None])
+        decoding[decoding] = ~_stored(job, steps.pixels(), ids.filter(decoding))
+        needed[steps.pixels()] = decoding
     return {step: mask for step, mask in needed.items() if mask.any()}, refused
 
 

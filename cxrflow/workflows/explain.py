@@ -18,6 +18,7 @@ from cxrflow.store.directory import Store
 from cxrflow.store.models import find_model
 from cxrflow.store.neighbours import nearest
 from cxrflow.workflows.heat import heat_maps
+from cxrflow.workflows.held_out import seen_images
 from cxrflow.workflows.manifest import Manifest
 from cxrflow.workflows.references import training_labels
 from cxrflow.workflows.settings import Execution
@@ -108,7 +109,7 @@ def explain(
     notes = [f"Model {result.model}"]
     if manifest.temperature is None:
         notes.append("its confidence is not calibrated")
-    if subject.image_id in training:
+    if any(image["image_id"] == subject.image_id for image in seen_images(store, manifest)):
         notes.append("it was trained on this image")
     if predicted["unfamiliar"]:
         notes.append("this image is unlike its training images")

@@ -58,9 +58,8 @@ def compute_files(
     job: Job, files: ImageFiles, wanted: Sequence[Step], title: str
 ) -> tuple[ImageFiles, Counts]:
     """Compute ``wanted`` for some files; returns them with their refusals, and the counts."""
-    kept = [steps.pixels()] if job.execution.pixels else []
     paths = files.by_id()
-    work = compute(job, paths, [*kept, *wanted], title)
+    work = compute(job, paths, wanted, title)
     files = files.after(work)
     computed, refused = len(work.computed), files.refused()
     cached = len(paths) - computed - len(work.refused)

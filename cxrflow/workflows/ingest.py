@@ -13,7 +13,7 @@ from cxrflow.datasets.labelling import Labeller, LabelOptions
 from cxrflow.errors import CxrflowError
 from cxrflow.locations import local_copy
 from cxrflow.store import schemas
-from cxrflow.workflows import datasets, entries, steps
+from cxrflow.workflows import datasets, entries
 from cxrflow.workflows.compute import compute
 from cxrflow.workflows.entries import Change
 from cxrflow.workflows.files import FORGOTTEN_ERROR, Source, identify
@@ -72,10 +72,10 @@ def ingest(
     files = identify(job, source)
     paths = files.rows["path"].to_pylist()
     labelling = labeller.label(root, paths, {})
-    wanted = [steps.pixels()] if job.execution.pixels else []
+    wanted: Sequence[Step] = []
     if preview is not None:
         others = entries.of_other_sources(store, name, source)
-        wanted += preview(name, others + entries.entry_rows(name, labelling, files))
+        wanted = preview(name, others + entries.entry_rows(name, labelling, files))
 
     seen = store[schemas.IMAGES].find(files.rows["image_id"], ["image_id"])["image_id"].is_valid()
     files = files.after(compute(job, files.by_id(), wanted, "Decoding"))

@@ -11,8 +11,8 @@ from PIL import Image, ImageFilter
 from cxrflow.errors import CxrflowError
 from cxrflow.store import schemas
 from cxrflow.store.directory import Store
-from cxrflow.store.table import matching
 from cxrflow.workflows.manifest import Manifest
+from cxrflow.workflows.splitting import saved_fit
 from cxrflow.workflows.subject import Subject
 
 Pixels = Mapping[int, np.ndarray]
@@ -25,10 +25,9 @@ _BLUR = 1 / 16
 
 
 def training_labels(store: Store, manifest: Manifest) -> dict[str, str]:
-    """The label that the model learnt each training image with, by image id."""
-    part = matching(split=manifest.split, repeat=0, fold=0, part="train")
-    rows = store[schemas.SPLITS].read(part, ["image_id", "label"])
-    return dict(zip(rows["image_id"].to_pylist(), rows["label"].to_pylist(), strict=True))
+    """The label that the model learnt each training image with, where this store knows it."""
+    rows = saved_fit(store, manifest.split)
+    return {r["image_id"]: r["label"] for r in rows if r["part"] == "train" and r["label"]}
 
 
 def references(

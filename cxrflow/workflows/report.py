@@ -86,9 +86,8 @@ def _mistakes(job: Job, case: Case) -> tuple[list[str], list[Mistake]]:
     if not found:
         return [], []
     stacked = {size: np.stack([pixels[size] for pixels in found.values()]) for size in sizes}
-    heat = heat_maps(
-        job.store, case.model, stacked, said[list(found)].tolist(), job.execution.here()
-    )
+    ids, labels = [tested.ids[row] for row in found], said[list(found)].tolist()
+    heat = heat_maps(job.store, case.model, stacked, labels, job.execution.here(), ids)
     mistakes = [
         Mistake(
             pixels=picture,
@@ -100,7 +99,7 @@ def _mistakes(job: Job, case: Case) -> tuple[list[str], list[Mistake]]:
         )
         for row, picture, warmth in zip(found, stacked[steps.KEPT_SIZE], heat, strict=True)
     ]
-    return [tested.ids[row] for row in found], mistakes
+    return ids, mistakes
 
 
 def _pixels(job: Job, image: str, sizes: set[int]) -> dict[int, np.ndarray] | None:
@@ -131,6 +130,10 @@ def _notes(case: Case) -> list[str]:
         notes.append(f"Images left out: {counts}.")
     if case.tested.outcomes.fits.any():
         notes.append("The audit and the pictures are of the first fit, which is the saved model.")
+    if case.row["dataset"] is None:
+        notes.append(
+            "The model was imported without its training images, so heat maps may mislead."
+        )
     if model.temperature is None:
         notes.append("The probabilities are uncalibrated: no images were held out for that.")
     if (point := model.operating_point) is not None:

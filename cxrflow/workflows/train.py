@@ -62,7 +62,8 @@ def preview(job: Job, blueprint: Blueprint, protocol: Protocol) -> Preview:
         cohort = try_split(job.store, dataset, members, protocol, share)
         # When only some images will be trained on, caching all could cost far more than it saves.
         partial = protocol.max_per_class or len(cohort.left_out) > len(cohort.ids) // 10
-        return [] if partial else [steps.pixels(size) for size in blueprint.sizes.values()]
+        sizes = set() if partial else set(blueprint.sizes.values()) - {steps.KEPT_SIZE}
+        return [steps.pixels(size) for size in sorted(sizes)]
 
     return look
 

@@ -1,0 +1,42 @@
+"""Rewrite the files beside this one from the code: ``python schemas/generate.py``."""
+
+import json
+from pathlib import Path
+
+from cxrflow.recipes.spec import Recipe
+from cxrflow.store import schemas
+from cxrflow.workflows.job_file import JobFile
+
+
+def documents() -> dict[str, str]:
+    examples = [
+        schemas.pixels_table("<fingerprint>", 224),
+        schemas.vectors_table("<fingerprint>", 2048),
+        schemas.maps_table("<fingerprint>", (14, 14, 512)),
+        schemas.scores_table("<fingerprint>"),
+        schemas.codes_table("<fingerprint>"),
+        schemas.predictions_table("<fingerprint>"),
+    ]
+    tables = {
+        spec.name: {
+            "key": spec.keys,
+            "index": spec.index,
+            "columns": {field.name: str(field.type) for field in spec.schema},
+        }
+        for spec in (*schemas.FIXED, *examples)
+    }
+    contents = {
+        "tables.json": {
+            "format": schemas.FORMAT_VERSION,
+            "note": "Fixed sizes in <fingerprint> tables are examples; they follow the network.",
+            "tables": tables,
+        },
+        "recipe.json": Recipe.model_json_schema(),
+        "job.json": JobFile.model_json_schema(),
+    }
+    return {name: json.dumps(content, indent=2) + "\n" for name, content in contents.items()}
+
+
+if __name__ == "__main__":
+    for name, text in documents().items():
+        Path(__file__).with_name(name).write_text(text)
