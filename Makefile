@@ -11,10 +11,10 @@ demo: install
 install: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 soak: $(VENV)/.installed-dev
-	CXRFLOW_SOAK=1 $(BIN)/python -m pytest tests/faults $(ARGS)
+	CXRFLOW_SOAK=1 $(BIN)/python -m pytest --numprocesses 2 tests/faults $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

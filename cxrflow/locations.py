@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from types import ModuleType
 from typing import BinaryIO
@@ -44,7 +45,7 @@ def absolute(location: Location) -> str:
 def is_file(location: Location) -> bool:
     if not is_remote(location):
         return Path(location).is_file()
-    return next(_s3().objects(location), {}).get("uri") == location
+    return any(entry["uri"] == location for entry in islice(_s3().objects(location), 1))
 
 
 def read_bytes(location: Location, limit: int | None = None) -> bytes:

@@ -86,7 +86,7 @@ def protocol_of(options: Mapping[str, Any]) -> Protocol:
 
 def reporting_of(options: Mapping[str, Any]) -> Reporting:
     given = _among(options, Reporting)
-    return Reporting(**given | {"by": tuple(listed(given.get("by", ())))})
+    return Reporting(by=tuple(listed(given.pop("by", ()))), **given)
 
 
 def listed(values: str | Sequence[str]) -> list[str]:

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
@@ -91,7 +92,10 @@ def start(gpus: int | None = None, cpus: int | None = None) -> None:
         parent_may_end = threading.Event()
         undo.callback(parent_may_end.set)
         undo.callback(_shut_down)
-        _call_on_lasting_thread(initialise, parent_may_end)
+        with warnings.catch_warnings():
+            # Ray forks only to exec its servers, which Lance has no cause to warn of.
+            warnings.filterwarnings("ignore", "lance is not fork-safe")
+            _call_on_lasting_thread(initialise, parent_may_end)
         # After `kill -9` the servers die with us, but their agents would linger for a minute.
         assert sweeping.stdin is not None
         sweeping.stdin.writelines(b"%d\n" % pid for pid in _children_of_servers())

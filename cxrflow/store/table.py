@@ -222,7 +222,8 @@ class Table:
 def _drop_old_versions(dataset: lance.LanceDataset) -> None:
     """A version's age counts from when the next replaced it: until then, any job could open it."""
     limit = time.time() - _OLD_VERSION.total_seconds()
-    aged = [v["version"] for v in dataset.versions() if v["timestamp"].timestamp() < limit]
+    versions: list[Any] = dataset.versions()
+    aged = [v["version"] for v in versions if v["timestamp"].timestamp() < limit]
     if replaced := sorted(aged)[:-1]:
         dataset.cleanup_old_versions(
             timedelta(0), versions=replaced, error_if_tagged_old_versions=False

@@ -54,13 +54,13 @@ def plan_erasure(
     headers = _rows_of(store, schemas.IMAGES, ids, ["patient_id"])
     named = {row["patient_id"] for row in entries + headers} | {patient}
     remaining = store[schemas.ENTRIES].read(~pc.field("image_id").isin(sorted(ids)), ["patient_id"])
-    gone = named - set(remaining["patient_id"].unique().to_pylist()) - {None}
+    gone = named - set(remaining["patient_id"].unique().to_pylist())
     splits = _trained_splits(store, ids)
     return Erasure(
         images=sorted(ids),
         paths=sorted(paths),
         datasets=sorted({row["dataset"] for row in entries}),
-        patients=sorted(gone),
+        patients=sorted(filter(None, gone)),
         models_to_retrain=[
             m["model"] for m in store[schemas.MODELS].read().to_pylist() if m["split"] in splits
         ],
@@ -167,9 +167,10 @@ def _erase_mentions(store: Store, erasure: Erasure) -> None:
             else:
                 for spec in (schemas.UNMATCHED, schemas.SOURCES):
                     store[spec].delete(matching(dataset=dataset, source=source))
-        if left:
-            store[schemas.DATASETS].upsert([{"dataset": dataset, "source": left[0]}])
-        else:
+        row = store[schemas.DATASETS].row(dataset=dataset)
+        if row is not None and left and row["source"] not in left:
+            store[schemas.DATASETS].upsert([row | {"source": left[0]}])
+        elif not left:
             store[schemas.DATASETS].delete(matching(dataset=dataset))
 
     runs = store[schemas.RUNS].read().to_pylist()

@@ -56,6 +56,5 @@ def set_threshold(job: Job, row: dict[str, Any], label: str, sensitivity: float)
     made |= {"trainings": row["trainings"], "training_key": fingerprint(made["manifest"])}
     published = publish_model(store, row["name"], row | made)
     job.outcome.update(model=published["model"])
-    return ThresholdResult(
-        published["model"], **vars(point) | {"label": model.classes[point.label]}
-    )
+    facts: dict[str, Any] = vars(point) | {"label": model.classes[point.label]}
+    return ThresholdResult(published["model"], **facts)

@@ -49,7 +49,8 @@ class Verdict:
 def verify(store: Store) -> Verdict:
     """Reads alone, in the reverse of the order in which jobs commit, so it is sound beside them."""
     store.require()
-    problems, counts = [], []
+    problems: list[Problem] = []
+    counts = []
     for name in store.table_names():
         try:
             if (table := store.stored_table(name)) is not None:

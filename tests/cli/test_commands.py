@@ -90,7 +90,8 @@ def test_the_reading_commands_print_text_and_json(cli, store, phantoms):
     [
         ("run empty", "no images"),
         ("run absent", "Check the path"),
-        ("run {source}/normal {tiny}", "only one class"),
+        ("run {source}/normal {tiny}", "one folder per class"),
+        ("run single {tiny}", "only one class"),
         ("run {source} --folds 20 {tiny}", "effusion"),
         ("run {source} --recipe nope", "mbodvw"),
         ("run {source} --set members.svm.heed=1", "head"),
@@ -108,6 +109,7 @@ def test_a_mistake_gets_its_cause_and_fix_and_changes_no_model(
     cli, trained, store, phantoms, command, cause
 ):
     (cli.folder / "empty").mkdir()
+    shutil.copytree(phantoms / "normal", cli.folder / "single" / "normal")
     words = shlex.split(command.format(source=phantoms, tiny=shlex.join(TINY)))
     done = cli(*words, *store, expect=1)
     message = done.stderr[done.stderr.index("Error: ") :]

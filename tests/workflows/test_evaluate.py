@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import cxrflow
 from cxrflow import CxrflowError
 from cxrflow.datasets.phantoms import draw_phantom
 
@@ -42,10 +43,17 @@ def test_the_border_probe_warns_only_of_a_class_marker(ws, tmp_path, tiny, marke
     assert found["patient_overlap"] == found["duplicate_overlap"] == "pass"
 
 
-def test_real_classes_from_different_sources_are_flagged(ws, real_data):
+def test_on_real_data_the_border_warns_and_negatives_are_unfamiliar(ws, real_data, tmp_path):
     result = ws.run(real_data / "cd4")
     found = statuses(result)
     assert (found["border_only"], found["patient_overlap"]) == ("warn", "not_checked")
+
+    sql = "select path, unfamiliar from predictions join files using (image_id) where part = 'test'"
+    held_out = ws.query(sql).to_pydict()
+    for number, path in enumerate(held_out["path"][:20]):
+        save(255 - cxrflow.read_image(path), tmp_path / "negatives" / f"{number}.png")
+    assert ws.score(tmp_path / "negatives", model="cd4").unfamiliar >= 18
+    assert np.mean(held_out["unfamiliar"]) <= 0.05
 
 
 def test_a_split_by_image_fails_the_patient_check(trained, tiny):
@@ -128,11 +136,3 @@ def test_a_report_names_no_one_unless_asked_and_shows_classes_as_text(ws, tmp_pa
     assert "&lt;script&gt;" in page
     assert not any(text in page for text in ("<script>", "person7654", str(tmp_path)))
     assert "person7654" in Path(ws.evaluate("r", identify=True, audit=False).report).read_text()
-
-
-def test_score_marks_pictures_unlike_the_training_set(trained, tmp_path):
-    for number in range(6):
-        save(255 - draw_phantom(400 + number), tmp_path / "negatives" / f"{number}.png")
-    assert trained.score(tmp_path / "negatives", model="m").unfamiliar == 6
-    held_out = "select avg(unfamiliar::int) from predictions where part = 'test'"
-    assert trained.query(held_out)[0][0].as_py() < 0.25
