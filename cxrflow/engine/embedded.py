@@ -83,8 +83,9 @@ def start(gpus: int | None = None, cpus: int | None = None) -> None:
                 object_store_memory=max(cpus, 4) * _OBJECT_STORE_BYTES_PER_CPU,
                 include_dashboard=False,
                 log_to_driver=False,
-                # Workers import what this program can, wherever it found it.
-                job_config=JobConfig(_py_driver_sys_path=list(sys.path)),
+                # Workers import what this program can, wherever it found it. Ray puts each entry
+                # in front of the last, so reversing them keeps their order.
+                job_config=JobConfig(_py_driver_sys_path=sys.path[::-1]),
                 _temp_dir=folder,
                 _system_config=dict(_SYSTEM_CONFIG),
             )

@@ -166,3 +166,19 @@ def test_a_gpu_actor_runs_a_batch_per_core_and_stop_restores_the_process(program
         print(ray.is_initialized(), [name for name in os.environ.keys() - before if "RAY" in name])
     """)
     assert job.communicate() == ("{'Slot(gpu=True, cores=3)'}\nFalse []\n", "")
+
+
+def test_workers_search_for_modules_in_the_drivers_order(program):
+    job = program("""
+        import sys
+        from cxrflow.engine.choice import Engines
+
+        sys.path[:0] = ["/first", "/second"]
+
+        def task(slot):
+            yield [entry for entry in sys.path if entry in ("/first", "/second")]
+
+        with Engines("ray", "cpu") as engines:
+            print(*next(engines.pick(large=True).fan_out([task]))[1][:2])
+    """)
+    assert job.communicate()[0].split() == ["/first", "/second"]
