@@ -11,7 +11,7 @@ from cxrflow.errors import CxrflowError
 
 NO_PART = "not in the given split"
 LEAKS = {part: f"copy or patient in the {part} part" for part in ("validation", "test")}
-LISTED_TWICE = {part: f"in several parts; kept only as {part}" for part in ("validation", "test")}
+LISTED_TWICE = {part: f"in several parts (kept only as {part})" for part in ("validation", "test")}
 
 _RANK = {"train": 0, "validation": 1, "test": 2}
 

@@ -1,5 +1,7 @@
 """Files kept beside the tables: immutable blobs named by hash, and training checkpoints."""
 
+import functools
+import hashlib
 import json
 import os
 import re
@@ -38,22 +40,29 @@ class Artifacts:
         try:
             data = locations.read_bytes(self.location(digest))
         except FileNotFoundError:
-            raise self._damaged(digest, "missing") from None
+            raise _damaged(self.location(digest), "missing") from None
         if content_hash(data) != digest:
-            raise self._damaged(digest, "altered")
+            raise _damaged(self.location(digest), "altered")
         return data
 
     def path(self, digest: str) -> Path:
-        """A local file, for weights. Those of a store on S3 are downloaded once to each machine."""
+        """A local file whose hash has been checked, for arrays and weights."""
+        path = self.unchecked_path(digest)
+        if _hash_of(path, path.stat().st_ctime_ns) != digest:
+            raise _damaged(path, "altered")
+        return path
+
+    def unchecked_path(self, digest: str) -> Path:
+        """For reading a header alone. An artifact on S3 is downloaded once to each machine."""
         if not locations.is_remote(self.folder):
             if not locations.is_file(self.location(digest)):
-                raise self._damaged(digest, "missing")
+                raise _damaged(self.location(digest), "missing")
             return Path(self.location(digest))
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         local = Artifacts(str(cache / "cxrflow"))
         if not locations.is_file(local.location(digest)):
             local.put(self.read(digest))
-        return local.path(digest)
+        return local.unchecked_path(digest)
 
     def put_json(self, value: object) -> str:
         return self.put(canonical_json(value))
@@ -67,11 +76,18 @@ class Artifacts:
     def arrays(self, digest: str) -> dict[str, np.ndarray]:
         return safetensors.numpy.load_file(self.path(digest))
 
-    def _damaged(self, digest: str, fault: str) -> CxrflowError:
-        return CxrflowError(
-            f"The store's file {self.location(digest)} is {fault}. Restore it from a backup; "
-            "`cxrflow verify` checks the rest."
-        )
+
+@functools.lru_cache(maxsize=64)
+def _hash_of(path: Path, changed: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _damaged(location: locations.Location, fault: str) -> CxrflowError:
+    return CxrflowError(
+        f"The store's file {location} is {fault}. Restore it from a backup; "
+        "`cxrflow verify` checks the rest."
+    )
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def stored_backbone(job: Job, backbone: str, file: str | None = None) -> Backbon
         with nullcontext() if place is None else locations.local_copy(place) as path:
             weights = job.store.artifacts.put(fetch_weights(backbone, path))
         row = table.claim({"backbone": key, "weights": weights})
-    size = read_config(job.store.artifacts.path(row["weights"])).size
+    size = read_config(job.store.artifacts.unchecked_path(row["weights"])).size
     return Backbone(backbone + suffix, row["weights"], size)
 
 

@@ -309,7 +309,7 @@ def test_images_that_leak_across_a_given_split_are_left_out():
         "same patient": "copy or patient in the test part",
         "copy": "copy or patient in the test part",
         "seen in validation": "copy or patient in the validation part",
-        "btest0": "in several parts; kept only as test",
+        "btest0": "in several parts (kept only as test)",
     }
     assert split(members, Protocol(split_by="image"), copies)[1].keys() == {"copy", "btest0"}
 

@@ -57,6 +57,16 @@ def test_verify_finds_each_kind_of_damage(trained):
     }
 
 
+def test_altered_weights_are_never_used(trained, phantoms):
+    with trained.store.artifacts.path(trained.model("m").manifest.fitted["svm"].weights).open(
+        "r+b"
+    ) as file:
+        file.seek(-4, 2)
+        file.write(b"1234")
+    with pytest.raises(CxrflowError, match="is altered"):
+        trained.model("m").predict(min(phantoms.rglob("*.png")))
+
+
 @pytest.mark.parametrize("purge", [False, True])
 def test_compact_changes_no_row(trained, purge):
     sql = "from predictions join labels using (image_id) order by image_id"
