@@ -2,7 +2,7 @@
 
 python benchmarks/capacity.py commits            # one driver's ceiling, and bytes an image
 python benchmarks/capacity.py store 1000000      # look-ups and small batches in a large store
-python benchmarks/capacity.py train 200000       # peak memory of the default recipe
+python benchmarks/capacity.py train 203000       # peak memory of the default recipe
 """
 
 import argparse
