@@ -3,6 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
+# The two builds of faiss share file names, and installing cxrflow again brings the CPU one back.
+SWAP_FAISS = $(BIN)/pip uninstall --quiet --yes faiss-cpu faiss-gpu && $(BIN)/pip install --quiet faiss-gpu
+KEEP_FAISS_GPU = if $(BIN)/pip show faiss-gpu >/dev/null 2>&1; then $(SWAP_FAISS); fi
+
 .PHONY: demo install test soak lint faiss-gpu
 
 demo: install
@@ -22,16 +26,16 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The two builds share file names, so one must go before the other comes.
 faiss-gpu: install
-	$(BIN)/pip uninstall --yes faiss-cpu
-	$(BIN)/pip install faiss-gpu
+	$(SWAP_FAISS)
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable .
+	$(KEEP_FAISS_GPU)
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(KEEP_FAISS_GPU)
 	touch $@

@@ -11,9 +11,9 @@ from cxrflow.recipes.loading import load_recipe
 from cxrflow.recipes.spec import Codebook, Recipe
 from cxrflow.store.models import check_model_name, find_model
 from cxrflow.workflows.backbones import feature_shape, stored_backbone
+from cxrflow.workflows.held_out import seen_images
 from cxrflow.workflows.job import Job
 from cxrflow.workflows.manifest import Manifest
-from cxrflow.workflows.splitting import saved_fit
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,7 @@ def bind(job: Job, recipe: Recipe) -> Blueprint:
         row = find_model(job.store, recipe.start_from)
         parent = Manifest.load(job.store, row["manifest"])
         bases |= {name: _parent_weights(recipe, name, parent) for name in recipe.fine_tuned}
-        fit = saved_fit(job.store, parent.split)
-        inherited = frozenset(image["image_id"] for image in fit if image["part"] != "test")
+        inherited = frozenset(image["image_id"] for image in seen_images(job.store, parent))
         recipe = recipe.model_copy(update={"start_from": row["model"]})
     return Blueprint(recipe, bases, sizes, inherited)
 
