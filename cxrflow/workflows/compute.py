@@ -63,9 +63,10 @@ def compute(job: Job, paths: Mapping[str, str], wanted: Sequence[Step], title: s
     ):
         for rows in engine.map(plan, batches, wants_gpu=wants_gpu):
             commits.add(rows)
-            computed += [image for image, error in outcomes(rows) if error is None]
-            refused |= {image: error for image, error in outcomes(rows) if error is not None}
-            advance(len(rows[OUTCOMES]))
+            done = outcomes(rows)
+            computed += [image for image, error in done if error is None]
+            refused |= {image: error for image, error in done if error is not None}
+            advance(len(done))
     commits.tidy()
     return Work(computed, refused)
 

@@ -98,7 +98,7 @@ def unseen_images(
         {m.findings[0] for m in members if len(m.findings) == 1}, classes, mapping
     )
     seen: set[str] = set()
-    seen_patients: set[str] = set()
+    seen_patients: set[str | None] = set()
     for row, model in models:
         images = {image["image_id"] for image in seen_images(store, model)}
         trained = [
@@ -110,6 +110,7 @@ def unseen_images(
             # Two sites may both have a patient 123, but a public dataset's file name is one person.
             seen_patients |= _named_patients(trained) & _named_patients(entries)
         seen |= images
+    seen_patients.discard(None)
 
     here = {member.image_id for member in members}
     copies = datasets.copies_among(store, sorted(here | set(datasets.decoded(store, sorted(seen)))))
@@ -119,7 +120,7 @@ def unseen_images(
     group = dict(zip(links.ids, links.groups().tolist(), strict=True))
     seen_pictures = {picture[image] for image in seen}
     seen_groups = {group[image] for image in seen}
-    seen_groups |= {group[m.image_id] for m in members if m.patient_id in seen_patients - {None}}
+    seen_groups |= {group[m.image_id] for m in members if m.patient_id in seen_patients}
     disputed = {image for images in cohort.conflicting_copies(members, copies) for image in images}
     findings = {member.image_id: member.findings for member in members if member.findings}
 
