@@ -11,7 +11,6 @@ from cxrflow.imaging.grey import Decoded
 from cxrflow.imaging.pictures import decode_bmp, decode_jpeg, decode_png, decode_webp
 from cxrflow.imaging.quiet import quiet
 from cxrflow.imaging.refusals import RefusedImage, check_file_size
-from cxrflow.imaging.tiff import decode_tiff
 
 __all__ = ["Decoded", "RefusedImage", "decode", "read_image"]
 
@@ -22,12 +21,18 @@ def _decode_dicom(data: bytes) -> Decoded:
     return decode_dicom(data)
 
 
+def _decode_tiff(data: bytes) -> Decoded:
+    from cxrflow.imaging.tiff import decode_tiff
+
+    return decode_tiff(data)
+
+
 _DECODERS = {
     "BMP": decode_bmp,
     "DICOM": _decode_dicom,
     "JPEG": decode_jpeg,
     "PNG": decode_png,
-    "TIFF": decode_tiff,
+    "TIFF": _decode_tiff,
     "WEBP": decode_webp,
 }
 

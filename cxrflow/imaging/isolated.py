@@ -17,7 +17,9 @@ from typing import Any
 
 import numpy as np
 
+from cxrflow import locations
 from cxrflow.errors import CxrflowError
+from cxrflow.hashing import content_hash
 from cxrflow.imaging.refusals import RefusedImage
 
 _SECONDS_PER_FILE = 300
@@ -42,20 +44,25 @@ class Decoders:
         for _ in range(count):
             self._idle.put(_Process())
 
-    def decode(self, data: bytes, sides: Sequence[int]) -> Resized:
-        """A file's picture at each side, or RefusedImage."""
+    def decode(self, location: str, image_id: str, sides: Sequence[int]) -> Resized:
+        """A file's picture at each side. OSError if it is gone or changed; else RefusedImage."""
         # One death may be an accident, such as the kernel short of memory. Two are the file's.
         for attempt in range(2):
+            # A helper reads a local file itself, but a stalled disk must not count as both.
+            remote = locations.is_remote(location)
+            data = locations.read_bytes(location) if attempt or remote else None
             try:
                 process = _Process() if attempt else self._idle.get_nowait()
             except queue.Empty:
                 process = _Process()
             try:
-                reply, pixels = process.ask(data, sides)
+                reply, pixels = process.ask(location if data is None else data, image_id, sides)
             except (EOFError, OSError):
                 process.end()
                 continue
             self._idle.put(process)
+            if "lost" in reply:
+                raise OSError(reply["lost"])
             if "refused" in reply:
                 raise RefusedImage(reply["refused"])
             if "broken" in reply:
@@ -83,7 +90,7 @@ class _Process:
         self.end = weakref.finalize(self, _end, child, self._pipe)
 
     def ask(
-        self, data: bytes, sides: Sequence[int]
+        self, file: str | bytes, image_id: str, sides: Sequence[int]
     ) -> tuple[dict[str, Any], dict[int, np.ndarray]]:
         if not self._ready:
             try:
@@ -93,15 +100,27 @@ class _Process:
                     "The decoder process could not start. Repeat the command, or see why with "
                     "`python -c 'import cxrflow.imaging.decoding'`."
                 ) from None
-        self._pipe.send_bytes(json.dumps(list(sides)).encode())
-        self._pipe.send_bytes(data)
+        path, data = (file, b"") if isinstance(file, str) else (None, file)
+        _send(self._pipe, {"path": path, "image_id": image_id, "sides": list(sides)}, data)
         if not self._pipe.poll(_SECONDS_PER_FILE):
             raise TimeoutError
-        reply = json.loads(self._pipe.recv_bytes())
+        reply, pictures = _receive(self._pipe)
+        ends = np.cumsum(np.square(sides))
         return reply, {
-            side: np.frombuffer(self._pipe.recv_bytes(), np.uint8).reshape(side, side)
-            for side in (sides if "width" in reply else ())
+            side: np.frombuffer(pictures, np.uint8, side**2, end - side**2).reshape(side, side)
+            for side, end in zip(sides, ends, strict=True)
+            if pictures
         }
+
+
+def _send(pipe: Connection, header: dict[str, Any], *payload: bytes) -> None:
+    """One message for all, since each one wakes the other side."""
+    pipe.send_bytes(b"".join([json.dumps(header).encode(), b"\n", *payload]))
+
+
+def _receive(pipe: Connection) -> tuple[dict[str, Any], bytes]:
+    header, _, payload = pipe.recv_bytes().partition(b"\n")
+    return json.loads(header), payload
 
 
 def _end(child: subprocess.Popen[bytes], pipe: Connection) -> None:
@@ -119,18 +138,20 @@ def _serve(descriptor: int) -> None:
     pipe = Connection(descriptor)
     pipe.send_bytes(b"ready")
     while True:
-        sides = json.loads(pipe.recv_bytes())
+        request, data = _receive(pipe)
         try:
-            image = decode(pipe.recv_bytes())
-        except (RefusedImage, ImportError) as error:
-            kind = "refused" if isinstance(error, RefusedImage) else "broken"
-            pipe.send_bytes(json.dumps({kind: str(error)}).encode())
-            continue
-        height, width = image.pixels.shape
-        facts = {"width": width, "height": height, "format": image.format}
-        resized = [resize(image.pixels, side).tobytes() for side in sides]
-        for message in (
-            json.dumps(facts | {"bit_depth": image.bit_depth} | image.tags).encode(),
-            *resized,
-        ):
-            pipe.send_bytes(message)
+            data = locations.read_bytes(request["path"]) if request["path"] else data
+            if content_hash(data) != request["image_id"]:
+                raise OSError("the file has changed since it was listed")
+            image = decode(data)
+        except RefusedImage as error:
+            _send(pipe, {"refused": str(error)})
+        except ImportError as error:
+            _send(pipe, {"broken": str(error)})
+        except OSError as error:
+            _send(pipe, {"lost": error.strerror or str(error)})
+        else:
+            height, width = image.pixels.shape
+            facts = {"width": width, "height": height, "format": image.format}
+            resized = [resize(image.pixels, side).tobytes() for side in request["sides"]]
+            _send(pipe, facts | {"bit_depth": image.bit_depth} | image.tags, *resized)

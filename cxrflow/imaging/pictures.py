@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Iterator
 
 import numpy as np
-from imagecodecs import jpeg8_decode, png_decode
 from PIL import BmpImagePlugin, ExifTags, Image, JpegImagePlugin, WebPImagePlugin
 
 from cxrflow.imaging.grey import Decoded, to_grey, upright
@@ -22,6 +21,8 @@ _BMP_RUN_LENGTH = (1, 2)
 
 def decode_png(data: bytes) -> Decoded:
     """libpng is faster than Pillow, and keeps all 16 bits of colour and of grey with alpha."""
+    from imagecodecs import png_decode
+
     depth, orientation = 0, None
     damaged = False
     for kind, body, checksum in _png_chunks(data):
@@ -44,6 +45,8 @@ def decode_jpeg(data: bytes) -> Decoded:
     """Only the first picture is read: phones append previews and depth maps to it."""
     header = check_jpeg(data)
     if header.precision != 8:
+        from imagecodecs import jpeg8_decode
+
         return Decoded(to_grey(jpeg8_decode(data)), "JPEG", header.precision)
     return Decoded(_pixels(JpegImagePlugin.JpegImageFile(io.BytesIO(data))), "JPEG", 8)
 

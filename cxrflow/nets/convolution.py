@@ -20,11 +20,13 @@ class Convolution:
     """relu(convolve(x, weight) + bias + shortcut) in `dtype`, with a channels-last result.
 
     The weight comes in `dtype` and the bias in float32. All but x and the weight are optional.
+    With `in_place`, the result may overwrite the shortcut.
     """
 
     geometry: Geometry
     relu: bool
     dtype: torch.dtype
+    in_place: bool = False
 
     def kernel(self, weight: Any, *, pack: bool) -> tuple[Callable[..., Tensor], Any]:
         """The fastest function of (x, weight, bias, shortcut), and the weight that it takes.
@@ -34,6 +36,8 @@ class Convolution:
         shape = self.geometry
         if shape.kernel == shape.input_shape[2:] and shape.groups == 1 and not any(shape.padding):
             return self._product, weight
+        if shape.device == "cuda" and pack and self.relu and shape.groups == 1:
+            return self._by_cudnn, weight.contiguous(memory_format=torch.channels_last)
         if shape.device != "cpu" or not (_HAS_ONEDNN and torch.backends.mkldnn.enabled):
             return self._separately, weight
         if not pack:
@@ -63,6 +67,15 @@ class Convolution:
         with torch.autocast(shape.device, enabled=False):  # which would override a float32 step
             return self._finish(F.conv2d(self._input(x), weight, bias, *settings), shortcut)
 
+    def _by_cudnn(self, x: Tensor, weight: Tensor, bias: Any, shortcut: Any) -> Tensor:
+        shape = self.geometry
+        bias = bias if bias is None else bias.to(self.dtype)
+        settings = (bias, shape.stride, shape.padding, shape.dilation, shape.groups)
+        if shortcut is None:
+            return torch.cudnn_convolution_relu(self._input(x), weight, *settings)
+        x, shortcut = self._input(x), self._input(shortcut)
+        return torch.cudnn_convolution_add_relu(x, weight, shortcut, 1, *settings)
+
     def _fused(self, x: Tensor, weight: Tensor, bias: Any, shortcut: Any) -> Tensor:
         shape = self.geometry
         fused = torch.ops.mkldnn._convolution_pointwise
@@ -72,6 +85,9 @@ class Convolution:
             return fused.default(x, weight, bias, *settings, activation or "none", [], "")
         bias = bias if bias is None else bias.to(self.dtype)  # this form takes no mixed types
         after: tuple = ("add", None, activation, [], None)
+        if self.in_place:
+            overwriting = torch.ops.mkldnn._convolution_pointwise_.binary
+            return overwriting(self._input(shortcut), x, weight, bias, *settings, *after)
         return fused.binary(x, self._input(shortcut), weight, bias, *settings, *after)
 
     def _differentiably(self, x: Tensor, weight: Tensor, bias: Any, shortcut: Any) -> Tensor:

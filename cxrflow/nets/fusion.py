@@ -16,7 +16,7 @@ _RELUS = (F.relu, torch.relu, torch.relu_, "relu", "relu_")
 def fuse(graph: fx.Graph, dtype: torch.dtype, *, gradients: bool) -> Callable[[Tensor], Tensor]:
     """A faster function that computes what `graph` does, and its gradients if they are wanted."""
     convolutions = graph.find_nodes(op="call_function", target=F.conv2d)
-    exact = [] if gradients else _sensitive(convolutions)
+    exact = _sensitive(convolutions)
     for node in convolutions:
         _fuse_convolution(node, torch.float32 if node in exact else dtype, gradients)
     if len(exact) == 2 and _sole_user(exact[0]) is exact[1]:
@@ -29,6 +29,9 @@ def fuse(graph: fx.Graph, dtype: torch.dtype, *, gradients: bool) -> Callable[[T
         with graph.inserting_before(node):
             node.update_arg(1, _apply(graph, _cast, node.args[1], dtype))
     _extend_concatenations(graph)
+    for node in [] if gradients else graph.nodes:
+        if node.target is F.relu and node.kwargs == {"inplace": True}:
+            node.target, node.kwargs = _relu_in_place, {}
     return compile_graph(graph)
 
 
@@ -60,7 +63,8 @@ def _fuse_convolution(node: fx.Node, dtype: torch.dtype, gradients: bool) -> Non
     if activation is not None and relu:
         _absorb(activation, node)
 
-    step = Convolution(node.meta["geometry"], relu, dtype)
+    spare = not gradients and shortcut is not None and _is_spent(shortcut, node)
+    step = Convolution(node.meta["geometry"], relu, dtype, in_place=spare)
     kernel, weight = step.kernel(weight, pack=not gradients and not is_variable(weight))
     node.target, node.args = kernel, (x, weight, bias, shortcut)
 
@@ -91,6 +95,14 @@ def _cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return weight.to(dtype)
 
 
+def _relu_in_place(x: Tensor) -> Tensor:
+    """A float has the sign of the integer with its bits, and those need no widening to compare."""
+    if x.dtype != torch.bfloat16:
+        return x.relu_()
+    x.view(torch.int16).clamp_min_(0)
+    return x
+
+
 def _apply(graph: fx.Graph, function: Callable[..., Tensor], *arguments: Any) -> Any:
     """Compute now what is fixed; what is being trained becomes a node and is computed each pass."""
     if any(map(is_variable, arguments)):
@@ -114,6 +126,12 @@ def _shortcut(node: fx.Node) -> fx.Node | None:
 
 def _is_private(node: fx.Node) -> bool:
     return "geometry" in node.meta and len(node.users) == 1
+
+
+def _is_spent(shortcut: fx.Node, node: fx.Node) -> bool:
+    """Whether `shortcut` is a convolution's own result that nothing reads from `node` on."""
+    readers = shortcut.users
+    return "geometry" in shortcut.meta and all("geometry" in r.meta and r < node for r in readers)
 
 
 def _sole_user(node: fx.Node) -> fx.Node | None:

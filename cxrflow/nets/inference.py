@@ -1,8 +1,8 @@
 """Features of grey images from a frozen or fine-tuned network."""
 
-import threading
+import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -11,16 +11,18 @@ import torch
 from torch import Tensor, fx
 
 from cxrflow.errors import CxrflowError
-from cxrflow.nets.devices import DTYPES, autocast, forbid_tf32, to_device
+from cxrflow.nets.devices import DTYPES, autocast, forbid_tf32
+from cxrflow.nets.feeding import LANES, Feed
 from cxrflow.nets.fusion import fuse
 from cxrflow.nets.network import Network, load_network
 from cxrflow.nets.specs import Tap
 from cxrflow.nets.taps import read_tap
 from cxrflow.nets.tracing import record
 
-# Every pass has the same batch size, so an image's features never depend on its neighbours. One
-# image keeps a core's cache warm, and with packed weights it is as fast as any larger batch.
-_BATCH = {"cpu": 1, "cuda": 64}
+# On a core, a few images share each read of the weights, and more would crowd out its cache.
+_CPU_BATCH, _CPU_PIXELS = 8, 1 << 20
+_GPU_BATCH = 128
+_BYTES_PER_ACTIVATION = 12  # A layer's input, result and shortcut, in float32.
 _LARGEST_HALF = torch.finfo(torch.float16).max
 
 
@@ -56,18 +58,25 @@ def _shape(graph: fx.Graph) -> tuple[int, ...]:
 
 
 class Extractor:
-    """A network made ready to give one tap's features. Many threads may call it at once."""
+    """A network made ready to give one tap's features. Many threads may call it at once.
 
-    def __init__(self, weights: Path, tap: Tap, size: int, device: str, precision: str) -> None:
-        self._tap, self._size, self._device, self._precision = tap, size, device, precision
-        self._network = load_network(weights).to(device)
+    Every pass has `batch` images, padded if need be, so an image's features never depend on its
+    neighbours. `singly` makes that one image on a CPU, for callers who often have no more.
+    """
+
+    def __init__(
+        self, weights: Path, tap: Tap, size: int, device: str, precision: str, singly: bool = False
+    ) -> None:
+        network = load_network(weights)
+        self._backbone, self._size = network.config.backbone, size
         self._dtype = np.float16 if tap.kind == "map" else np.float32
-        self._turn: AbstractContextManager = nullcontext()
+        self._run: Callable[[np.ndarray], np.ndarray]
         if device == "cuda":
-            forbid_tf32()
-            self._network.to(memory_format=torch.channels_last)
-            self._turn = threading.Lock()  # threads share the GPU's memory and the batch size
-        self._compile(_BATCH[device])
+            self._start_on_gpu(network, tap, precision)
+        else:
+            self.batch = 1 if singly else _power_of_two(_CPU_PIXELS // size**2, _CPU_BATCH)
+            forward = self._compile(network, tap, "cpu", precision)
+            self._run = partial(_in_turn, forward, self.batch)
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         """uint8 (n, size, size) -> float32 (n, d), or float16 (n, h, w, c) for a map."""
@@ -78,52 +87,60 @@ class Extractor:
             )
         if len(pixels) == 0:
             return np.empty((0, *self._shape), self._dtype)
-        with self._turn:
-            while True:
-                try:
-                    return self._features(pixels)
-                except torch.OutOfMemoryError as error:
-                    self._give_up_at_one(self._batch, error)
-                self._compile(self._batch // 2)
-
-    def _compile(self, batch: int) -> None:
-        while True:
-            try:
-                settings = (self._tap, self._size, batch, self._device, self._precision)
-                graph = record_tap(self._network, *settings)
-                self._shape = _shape(graph)
-                self._forward: Callable[[Tensor], Tensor] = fuse(
-                    graph, DTYPES[self._precision], gradients=False
-                )
-                self._batch = batch
-                return
-            except torch.OutOfMemoryError as error:
-                self._give_up_at_one(batch, error)
-            batch //= 2
-
-    def _give_up_at_one(self, batch: int, error: Exception) -> None:
-        if batch == 1:
+        features = self._run(pixels)
+        if not np.isfinite(features).all():
             raise CxrflowError(
-                f"The GPU has too little free memory for {self._network.config.backbone} at "
-                f"{self._size} px. Free some, or use --device cpu."
-            ) from error
-
-    @torch.inference_mode()
-    def _features(self, pixels: np.ndarray) -> np.ndarray:
-        count = len(pixels)
-        padded = np.pad(pixels, ((0, -count % self._batch), (0, 0), (0, 0)))
-        parts = []
-        for batch in to_device(padded, self._device).split(self._batch):
-            images = self._network.prepare(batch)
-            with autocast(self._device, self._precision):
-                part = self._forward(images)
-            if self._tap.kind == "map":
-                part = part.clamp(-_LARGEST_HALF, _LARGEST_HALF).half()
-            parts.append(part)
-        features = torch.cat(parts)[:count]
-        if not features.isfinite().all():
-            raise CxrflowError(
-                f"{self._network.config.backbone} gave features that are not finite. "
+                f"{self._backbone} gave features that are not finite. "
                 "Its weights are damaged: fetch or train the network again."
             )
-        return features.cpu().numpy()
+        return features
+
+    def _start_on_gpu(self, network: Network, tap: Tap, precision: str) -> None:
+        forbid_tf32()
+        self.batch = _batch_that_fits(record_tap(network, tap, self._size))
+        while self.batch:
+            with suppress(torch.OutOfMemoryError):
+                network.to("cuda", memory_format=torch.channels_last)  # type: ignore[call-overload]
+                shape = (self.batch, self._size, self._size)
+                self._run = Feed(self._compile(network, tap, "cuda", precision), shape)
+                return
+            self.batch //= 2
+        raise CxrflowError(
+            f"The GPU has too little free memory for {self._backbone} at {self._size} px. "
+            "Free some, or use --device cpu."
+        )
+
+    def _compile(
+        self, network: Network, tap: Tap, device: str, precision: str
+    ) -> Callable[[Tensor], Tensor]:
+        """From a whole batch of pixels on the device to its features there."""
+        graph = record_tap(network, tap, self._size, self.batch, device, precision)
+        self._shape = _shape(graph)
+        backbone = fuse(graph, DTYPES[precision], gradients=False)
+
+        @torch.inference_mode()
+        def forward(pixels: Tensor) -> Tensor:
+            images = network.prepare(pixels)
+            with autocast(device, precision):
+                features = backbone(images)
+            if tap.kind == "map":
+                return features.clamp(-_LARGEST_HALF, _LARGEST_HALF).half()
+            return features
+
+        return forward
+
+
+def _in_turn(forward: Callable[[Tensor], Tensor], batch: int, pixels: np.ndarray) -> np.ndarray:
+    padded = torch.from_numpy(np.pad(pixels, ((0, -len(pixels) % batch), (0, 0), (0, 0))))
+    return torch.cat([forward(part) for part in padded.split(batch)])[: len(pixels)].numpy()
+
+
+def _batch_that_fits(one_image: fx.Graph) -> int:
+    """The largest batch that leaves most of the GPU's free memory to other networks."""
+    largest = max(math.prod(node.meta.get("shape", ())) for node in one_image.nodes)
+    room = torch.cuda.mem_get_info()[0] // 4 // (LANES * largest * _BYTES_PER_ACTIVATION)
+    return _power_of_two(room, _GPU_BATCH)
+
+
+def _power_of_two(room: int, most: int) -> int:
+    return min(most, 1 << max(room.bit_length() - 1, 0))

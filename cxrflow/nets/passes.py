@@ -1,15 +1,20 @@
-"""A network's forward pass while it is being fine-tuned."""
+"""A network's passes while it is being fine-tuned."""
 
 from collections.abc import Callable
 from typing import Any, Literal
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from cxrflow.nets.devices import DTYPES, autocast
 from cxrflow.nets.fusion import fuse
 from cxrflow.nets.network import Network
+from cxrflow.nets.replay import capture
 from cxrflow.nets.tracing import record
+
+_STEM_MOMENTUM = 0.1
 
 
 def set_mode(
@@ -21,12 +26,6 @@ def set_mode(
     for layer in network.backbone.modules():
         if isinstance(layer, _BatchNorm):
             layer.training = trains == "all" and not freeze_batch_norm
-    if network.stem is not None:
-        # A moving average needs some 60 steps to forget its initial variance of 1, far above a new
-        # stem's true one. Until then validation would see a washed-out image, so the first epoch
-        # takes a plain mean.
-        norm: Any = network.stem[1]
-        norm.momentum = 0.1 if norm.num_batches_tracked else None
 
 
 class Logits:
@@ -40,7 +39,7 @@ class Logits:
         self._network, self._device, self._precision = network, device, precision
         layers = network.backbone.modules()
         live_norms = any(isinstance(layer, _BatchNorm) and layer.training for layer in layers)
-        self._fuses = device == "cpu" and not live_norms
+        self._fuses = not live_norms and (device == "cpu" or network.training)
         self._by_batch_size: dict[int, Callable[[Tensor], Tensor]] = {}
 
     def __call__(self, pixels: Tensor) -> Tensor:
@@ -58,3 +57,65 @@ class Logits:
             gradients = images.requires_grad or any(p.requires_grad for p in backbone.parameters())
             self._by_batch_size[len(images)] = fuse(graph, dtype, gradients=gradients)
         return self._by_batch_size[len(images)]
+
+
+class Pass:
+    """Grey levels and labels -> their summed loss and the number that are right, as a tensor (2,).
+
+    If the network is training, the gradients of the mean loss are left on its parameters, which
+    must hold none before. Like `Logits`, it serves one mode.
+    """
+
+    def __init__(
+        self, network: Network, class_weights: Tensor, device: str, precision: str
+    ) -> None:
+        self._network, self._class_weights = network, class_weights
+        self._logits = Logits(network, device, precision)
+        self._norm: Any = network.stem[1] if network.stem and network.training else None
+        self._tracked = 0 if self._norm is None else int(self._norm.num_batches_tracked)
+        self._may_capture = device == "cuda" and network.training
+        self._latest_size = 0
+        self._replays: dict[int, Callable[[Tensor, Tensor], Tensor]] = {}
+
+    def __call__(self, pixels: Tensor, labels: Tensor) -> Tensor:
+        settled = self._settle_stem()
+        if self._may_capture and settled and len(pixels) == self._latest_size:
+            self._may_capture = False
+            # An epoch's last batch runs outside the graph, so the memory is needed twice.
+            if torch.cuda.mem_get_info()[0] > torch.cuda.memory_reserved():
+                self._replays[len(pixels)] = self._captured(pixels.clone(), labels.clone())
+        self._latest_size = len(pixels)
+        return self._replays.get(len(pixels), self._eager)(pixels, labels)
+
+    def _settle_stem(self) -> bool:
+        """Give a new stem's norm a plain mean for its first steps, and say if those are over.
+
+        A moving average would need some 60 steps to forget its initial variance of 1, far above
+        the true one, and until then validation would see a washed-out image.
+        """
+        if self._norm is None:
+            return True
+        self._tracked += 1
+        self._norm.momentum = max(1 / self._tracked, _STEM_MOMENTUM)
+        return self._norm.momentum == _STEM_MOMENTUM
+
+    def _eager(self, pixels: Tensor, labels: Tensor) -> Tensor:
+        scores = self._logits(pixels)
+        # The default reduction would divide by the batch's weights, and so cancel them.
+        loss = F.cross_entropy(scores, labels, self._class_weights, reduction="sum")
+        if self._network.training:
+            (loss / len(labels)).backward()
+        return torch.stack([loss.detach(), (scores.argmax(1) == labels).sum()])
+
+    def _captured(self, pixels: Tensor, labels: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        replay = capture(lambda: self._eager(pixels, labels), torch.cuda.Stream())
+        gradients = [(p, p.grad) for p in self._network.parameters() if p.grad is not None]
+
+        def run(new_pixels: Tensor, new_labels: Tensor) -> Tensor:
+            pixels.copy_(new_pixels)
+            labels.copy_(new_labels)
+            for parameter, gradient in gradients:
+                parameter.grad = gradient
+            return replay()
+
+        return run

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from cxrflow.errors import CxrflowError
@@ -20,7 +19,7 @@ from cxrflow.nets.checkpoint import Checkpoint
 from cxrflow.nets.devices import forbid_tf32
 from cxrflow.nets.inference import record_tap
 from cxrflow.nets.network import Network, dump_network, load_network
-from cxrflow.nets.passes import Logits, set_mode
+from cxrflow.nets.passes import Logits, Pass, set_mode
 from cxrflow.nets.progress import best_epoch, next_epoch
 from cxrflow.nets.specs import Epoch, Phase, Schedule, Tap
 
@@ -66,7 +65,8 @@ class FineTuning:
         self._seed, self._device, self._precision = seed, device, precision
         with self._randomness(epoch=0):
             self._network = _starting_network(base, classes, size, stem_kernel)
-        self._network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        with self._within_memory():
+            self._network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         weights = class_weights(train.labels, classes) if schedule.class_weights else [1] * classes
         self._class_weights = torch.tensor(weights, dtype=torch.float32, device=device)
         self._best: dict[str, Tensor] = {}
@@ -74,23 +74,28 @@ class FineTuning:
 
     def epochs(self) -> Iterator[Epoch]:
         """Train what remains of the schedule, yielding each epoch as it ends."""
-        logits = None
+        step = None
         while upcoming := next_epoch(self._schedule, self.history):
             started = time.perf_counter()
             number, phase = len(self.history) + 1, self._schedule.phases[upcoming.phase - 1]
             set_mode(self._network, phase.trains, self._schedule.freeze_batch_norm)
-            if logits is None or self._optimizer is None:
-                logits = Logits(self._network, self._device, self._precision)
+            if step is None or self._optimizer is None:
+                step = self._pass()
             self._optimizer = self._optimizer or self._new_optimizer(self._network, phase)
             self._optimizer.param_groups[0]["lr"] = upcoming.rate
-            with self._randomness(number) as rng:
-                plan = self._plan(phase, rng)
-                scores = self._run(logits, self._train, plan, self._optimizer)
+            with self._randomness(number), self._within_memory():
+                scores = self._run(step, self._train, self.plan(number, phase), self._optimizer)
             validation = self._validate()
             self._check_finite(upcoming.rate, scores[0], validation[0] or 0)
             seconds = time.perf_counter() - started
             self._end(Epoch(number, upcoming.phase, upcoming.rate, *scores, *validation, seconds))
             yield self.history[-1]
+
+    def plan(self, epoch: int, phase: Phase) -> list[Batch]:
+        """The batches of the epoch with this number."""
+        augmentation = self._schedule.augmentation if phase.augment else None
+        _, rng = self._draws(epoch)
+        return plan_epoch(len(self._train.labels), self._schedule.batch_size, augmentation, rng)
 
     def weights(self) -> bytes:
         """The weights file of the network as it is, or at its best if the schedule keeps that."""
@@ -145,12 +150,12 @@ class FineTuning:
         validated = 0 if self._validation is None else len(self._validation.labels)
         timings: dict[str, tuple[float, float, float]] = {}
         seconds = 0.0
-        with self._randomness(epoch=0) as rng:
+        with self._randomness(epoch=0):
             for number, phase in list(enumerate(self._schedule.phases, 1))[upcoming.phase - 1 :]:
                 if phase.trains not in timings:
                     timings[phase.trains] = self._time_step(network, phase)
                 forward, backward, update = timings[phase.trains]
-                plan = self._plan(phase, rng)
+                plan = self.plan(0, phase)
                 shown = sum(len(batch.rows) for batch in plan)
                 epochs = phase.epochs - sum(epoch.phase == number for epoch in self.history)
                 seconds += epochs * (
@@ -184,19 +189,33 @@ class FineTuning:
         return time.perf_counter()
 
     @contextmanager
-    def _randomness(self, epoch: int) -> Iterator[np.random.Generator]:
+    def _randomness(self, epoch: int) -> Iterator[None]:
         """Seed an epoch, dropout included, and leave the process's own generators as they were."""
-        rng = np.random.default_rng([self._seed % 2**64, epoch])
-        seed = int(rng.integers(2**63))
+        seed, _ = self._draws(epoch)
         with torch.random.fork_rng([torch.cuda.current_device()] if self._device == "cuda" else []):
             torch.default_generator.manual_seed(seed)
             if self._device == "cuda":
                 torch.cuda.manual_seed(seed)
-            yield rng
+            yield
 
-    def _plan(self, phase: Phase, rng: np.random.Generator) -> list[Batch]:
-        augmentation = self._schedule.augmentation if phase.augment else None
-        return plan_epoch(len(self._train.labels), self._schedule.batch_size, augmentation, rng)
+    @contextmanager
+    def _within_memory(self) -> Iterator[None]:
+        """The batch size decides the weights, so it is not lowered behind the recipe's back."""
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise CxrflowError(
+                f"The GPU has too little free memory to train {self._network.config.backbone} in "
+                f"batches of {self._schedule.batch_size}. Lower the schedule's batch_size."
+            ) from error
+
+    def _draws(self, epoch: int) -> tuple[int, np.random.Generator]:
+        """An epoch's seed for torch, and the generator of its plan."""
+        rng = np.random.default_rng([self._seed % 2**64, epoch])
+        return int(rng.integers(2**63)), rng
+
+    def _pass(self) -> Pass:
+        return Pass(self._network, self._class_weights, self._device, self._precision)
 
     def _new_optimizer(self, network: Network, phase: Phase) -> torch.optim.Optimizer:
         schedule = self._schedule
@@ -215,23 +234,19 @@ class FineTuning:
 
     def _run(
         self,
-        logits: Logits,
+        step: Pass,
         examples: Examples,
         plan: list[Batch],
         optimizer: torch.optim.Optimizer | None,
     ) -> tuple[float, float]:
         """The mean loss and the accuracy over `plan`, trained on if `optimizer` is given."""
         totals = torch.zeros(2, dtype=torch.float64, device=self._device)
-        for step, (pixels, labels) in enumerate(stream(examples, plan, self._device), 1):
-            scores = logits(pixels)
-            # The default reduction would divide by the batch's weights, and so cancel them.
-            loss = F.cross_entropy(scores, labels, self._class_weights, reduction="sum")
+        for count, (pixels, labels) in enumerate(stream(examples, plan, self._device), 1):
+            totals += step(pixels, labels)
             if optimizer is not None:
-                (loss / len(labels)).backward()
                 optimizer.step()
                 optimizer.zero_grad()
-            totals += torch.stack([loss.detach(), (scores.argmax(1) == labels).sum()])
-            if step % _STEPS_BETWEEN_CHECKS == 0 and not totals[0].isfinite():
+            if count % _STEPS_BETWEEN_CHECKS == 0 and not totals[0].isfinite():
                 break
         mean_loss, accuracy = (totals / sum(len(batch.rows) for batch in plan)).tolist()
         return mean_loss, accuracy
@@ -242,8 +257,7 @@ class FineTuning:
         set_mode(self._network, "nothing")
         count = len(self._validation.labels)
         plan = plan_epoch(count, self._schedule.batch_size, None, np.random.default_rng(0))
-        logits = Logits(self._network, self._device, self._precision)
-        return self._run(logits, self._validation, plan, None)
+        return self._run(self._pass(), self._validation, plan, None)
 
     def _check_finite(self, rate: float, *losses: float) -> None:
         # The last step of an epoch can ruin the weights with no loss to show it.

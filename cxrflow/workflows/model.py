@@ -85,7 +85,11 @@ class Model:
     @cached_property
     def _stage(self) -> Stage:
         plan = StagePlan(
-            self._store, self._execution, tuple(self._steps), frozenset(self._steps[-1:])
+            self._store,
+            self._execution,
+            tuple(self._steps),
+            frozenset(self._steps[-1:]),
+            interactive=True,
         )
         return plan(Slot(gpu=self._execution.device != "cpu", cores=usable_cores()))
 

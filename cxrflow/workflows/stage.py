@@ -13,7 +13,6 @@ from cxrflow import locations
 from cxrflow.engine.contract import Slot, Stage
 from cxrflow.errors import CxrflowError
 from cxrflow.hardware import keep_freed_memory
-from cxrflow.hashing import content_hash
 from cxrflow.imaging.formats import DECODER_VERSION, PREPROCESSING_VERSION
 from cxrflow.imaging.isolated import Decoders
 from cxrflow.imaging.refusals import RefusedImage
@@ -50,6 +49,7 @@ class StagePlan:
     kept: frozenset[Step]
     witness: str | None = None
     """A file that the driver can see, and that a worker must see too before it starts."""
+    interactive: bool = False
 
     def __call__(self, slot: Slot) -> Stage:
         if self.witness is not None and not locations.is_file(self.witness):
@@ -63,7 +63,7 @@ class StagePlan:
             decoders.warm(min(slot.cores, _WARM_DECODERS))
         uses_torch = any(step.uses_torch for step in self.pending)
         device, precision = self.execution.on(slot.gpu) if uses_torch else ("cpu", "fp32")
-        worker = Worker(self.store, device, precision)
+        worker = Worker(self.store, device, precision, self.interactive)
         loaded = {step: step.load(worker) for step in self.pending if step.load is not None}
         return _Stage(
             worker, {step.name: step for step in self.pending}, loaded, self.kept, decoders
@@ -146,7 +146,7 @@ def _decode(
             "preprocessing": PREPROCESSING_VERSION,
         }
         try:
-            image = decoders.decode(_read_unchanged(path, image_id), sides)
+            image = decoders.decode(path, image_id, sides)
         except OSError as error:
             errors[image_id] = f"unreadable: {error.strerror or error}"
             lost.append({"path": path, "error": errors[image_id]})
@@ -166,10 +166,3 @@ def _decode(
         column = to_column(stacked, step.table.schema.field("pixels").type)
         rows[step] = pa.table({"image_id": decoded, "pixels": column})
     return rows, pa.Table.from_pylist(lost, schemas.FILES.schema), errors
-
-
-def _read_unchanged(path: str, image_id: str) -> bytes:
-    data = locations.read_bytes(path)
-    if content_hash(data) != image_id:
-        raise OSError("the file has changed since it was listed")
-    return data

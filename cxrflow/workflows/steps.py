@@ -35,6 +35,8 @@ class Worker:
     store: Store
     device: str
     precision: str
+    interactive: bool = False
+    """Its results go to a caller who is waiting, and not into the store."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ def _load_network(weights: str, tap: Tap, size: int, column: str, worker: Worker
     from cxrflow.nets.inference import Extractor
 
     path = worker.store.artifacts.path(weights)
-    extractor = Extractor(path, tap, size, worker.device, worker.precision)
+    extractor = Extractor(path, tap, size, worker.device, worker.precision, worker.interactive)
     return lambda ids, arrays: {column: extractor(arrays[0])}
 
 

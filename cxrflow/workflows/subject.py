@@ -97,7 +97,9 @@ class Subject:
         from_file = [step for step in pending if step.load is None]
         if from_file and self._original is None:
             raise self._lost(from_file[0].column.shape[0])
-        plan = StagePlan(self.store, execution, tuple(pending), frozenset(pending))
+        plan = StagePlan(
+            self.store, execution, tuple(pending), frozenset(pending), interactive=True
+        )
         with single_threaded(pending):
             stage = plan(Slot(gpu=execution.device != "cpu", cores=usable_cores()))
             rows = stage(work_batch([self.image_id], [self.file or ""], pending))

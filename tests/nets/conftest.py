@@ -9,6 +9,35 @@ from cxrflow.hardware import keep_freed_memory
 from cxrflow.nets.devices import resolve, torch_threads
 from cxrflow.nets.weights import fetch_weights
 
+FAMILIES = [
+    "resnet10t",
+    "densenet121",
+    "tf_efficientnet_lite0",  # pads according to the input's size
+    "mobilenetv3_small_050",  # has layers after the pooling
+    "convnext_atto",  # layer norms between permutations
+    "test_nfnet",  # standardises its weights at every pass
+    "skresnet18",  # asserts on shapes, and stacks its branches
+    "resnetblur18",  # has a buffer that is not in the state dict
+    "rexnet_100",  # adds its shortcut to a slice
+    "efficientnet_cc_b0_4e",  # computes its kernels from the image
+    "dla46_c",  # passes lists between its blocks
+]
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def least_cosine():
+    def measure(first, second):
+        first, second = (np.asarray(x, np.float64).reshape(len(x), -1) for x in (first, second))
+        lengths = np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1)
+        return ((first * second).sum(1) / lengths).min()
+
+    return measure
+
 
 @pytest.fixture(autouse=True)
 def one_thread():

@@ -25,6 +25,23 @@ def shortcut_is_broadcast(x):
     return (convolve(x) + shortcut).relu()
 
 
+def shortcut_is_spent(x):
+    y = convolve(x) / 9
+    y = convolve(y).relu()
+    return (convolve(convolve(y).tanh()) + y).relu()
+
+
+def shortcut_is_read_again(x):
+    y = convolve(x)
+    view = y[:, :]
+    return (convolve(convolve(y).tanh()) + y).relu() - view
+
+
+def shortcut_is_the_input(x):
+    y = convolve(x)
+    return (convolve(y) + y).relu() + (convolve(x) + x)
+
+
 def adds_into_a_view(x):
     y = x * 2
     view = y[:, :]
@@ -58,6 +75,9 @@ def kernel_covers_the_input(x):
     [
         result_is_used_twice,
         shortcut_is_broadcast,
+        shortcut_is_spent,
+        shortcut_is_read_again,
+        shortcut_is_the_input,
         adds_into_a_view,
         writes_into_a_fresh_tensor,
         overwrites_a_concatenation,

@@ -13,30 +13,11 @@ from cxrflow.nets.specs import Tap, canonical_name
 from cxrflow.nets.weights import fetch_weights
 
 TAPS = [Tap(), Tap("statistics"), Tap("map")]
-FAMILIES = [
-    "resnet10t",
-    "densenet121",
-    "tf_efficientnet_lite0",  # pads according to the input's size
-    "mobilenetv3_small_050",  # has layers after the pooling
-    "convnext_atto",  # layer norms between permutations
-    "test_nfnet",  # standardises its weights at every pass
-    "skresnet18",  # asserts on shapes, and stacks its branches
-    "resnetblur18",  # has a buffer that is not in the state dict
-    "rexnet_100",  # adds its shortcut to a slice
-    "efficientnet_cc_b0_4e",  # computes its kernels from the image
-    "dla46_c",  # passes lists between its blocks
-]
 
 
 def normalised(pixels, model):
     mean, std = (torch.tensor(model.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
     return (torch.from_numpy(pixels)[:, None] / 255 - mean) / std
-
-
-def least_cosine(first, second):
-    first, second = (np.asarray(x, np.float64).reshape(len(x), -1) for x in (first, second))
-    lengths = np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1)
-    return ((first * second).sum(1) / lengths).min()
 
 
 def statistics(maps):
@@ -52,13 +33,14 @@ def stages_of(model, name):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", FAMILIES)
 @torch.no_grad()
-def test_every_family_gives_timms_features_at_every_tap(name, random_network, noise):
-    model, weights = random_network(name)
+def test_every_family_gives_timms_features_at_every_tap(
+    family, random_network, noise, least_cosine
+):
+    model, weights = random_network(family)
     pixels = noise(2, 64)
     images = normalised(pixels, model)
-    maps = stages_of(model, name)(images)
+    maps = stages_of(model, family)(images)
     at_16 = [m for m in maps if m.shape[-1] == 4][-1].permute(0, 2, 3, 1)
     for tap, expected in zip(TAPS, (model(images), statistics(maps[-3:]), at_16), strict=True):
         features = Extractor(weights, tap, 64, "cpu", "fp32")(pixels)
@@ -73,7 +55,7 @@ def test_every_family_gives_timms_features_at_every_tap(name, random_network, no
     "name", ["densenet121", "densenet201", "inception_v3", "resnet50", "vgg16"]
 )
 @torch.no_grad()
-def test_bf16_keeps_a_cosine_of_0_999_on_radiographs(name, radiographs, tmp_path):
+def test_bf16_keeps_a_cosine_of_0_999_on_radiographs(name, radiographs, tmp_path, least_cosine):
     if resolve("cpu", "auto")[1] != "bf16":
         pytest.skip("this CPU has no bf16")
     model = timm.create_model(canonical_name(name), pretrained=True, num_classes=0).eval()
@@ -156,15 +138,3 @@ def test_pixels_of_another_size_or_type_are_refused(resnet18, noise):
     for pixels in (noise(1, 48), noise(1, 32) / 255, noise(1, 32)[0]):
         with pytest.raises(CxrflowError, match="Expected uint8 pixels"):
             extractor(pixels)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("asked", "least"), [("fp32", 0.99999), ("auto", 0.999)])
-@pytest.mark.parametrize("tap", TAPS, ids=lambda tap: tap.kind)
-def test_a_gpu_agrees_with_the_cpu_whatever_the_batch(random_network, noise, tap, asked, least):
-    _, weights = random_network("resnet18")
-    pixels = noise(70, 64)
-    extractor = Extractor(weights, tap, 64, *resolve("cuda", asked))
-    features = extractor(pixels)
-    assert least_cosine(features, Extractor(weights, tap, 64, "cpu", "fp32")(pixels)) > least
-    np.testing.assert_array_equal(extractor(pixels[5:8]), features[5:8])

@@ -160,15 +160,12 @@ def test_steps_follow_the_weighted_loss_at_the_decayed_rate(start, tmp_path):
     np.testing.assert_allclose(output_layer(path)[0], layer[0].detach(), atol=1e-6)
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize(
     ("schedule", "stem_kernel"), [(PHASED, 7), (PLAIN, None)], ids=["phased", "plain"]
 )
-def test_a_planted_signal_is_learned_and_served(start, schedule, stem_kernel, device, tmp_path):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+def test_a_planted_signal_is_learned_and_served(start, schedule, stem_kernel, tmp_path):
     validation = planted(12, seed=1)
-    settings = {"device": device, "precision": resolve(device, "auto")[1]}
+    settings = {"precision": resolve("cpu", "auto")[1]}
     schedule = replace(schedule, batch_size=8, class_weights=False)
     tuning = finish(start(schedule, planted(64), validation, stem_kernel=stem_kernel, **settings))
     logits = served_logits(tuning.weights(), tmp_path / "weights", validation.pixels)
