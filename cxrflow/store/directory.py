@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import lance
 
@@ -25,6 +26,7 @@ class Store:
         self.checkpoints = Checkpoints(f"{self.root}/checkpoints")
         self._marker = f"{self.root}/{STORE_MARKER}"
         self._session = _new_session()
+        self._remembered: dict[str, tuple[object, list[dict[str, Any]]]] = {}
         self.exists()
 
     def __reduce__(self) -> tuple[object, tuple[str]]:
@@ -76,6 +78,17 @@ class Store:
 
     def dataset(self, name: str) -> lance.LanceDataset | None:
         return open_dataset(self._table_location(name), self._session)
+
+    def rows(self, spec: TableSpec) -> list[dict[str, Any]]:
+        """All of a small table, which is read again only if it has changed. Do not alter them."""
+        if (dataset := self.dataset(spec.name)) is None:
+            return []
+        # A table that was dropped and made again repeats version numbers, but no file's name.
+        files = [file.path for part in dataset.get_fragments()[:1] for file in part.data_files()]
+        state, known = (dataset.version, files), self._remembered.get(spec.name)
+        if known is None or known[0] != state:
+            known = self._remembered[spec.name] = state, dataset.to_table().to_pylist()
+        return known[1]
 
     def stored_table(self, name: str) -> Table | None:
         """A table by name, with its layout read from the store."""

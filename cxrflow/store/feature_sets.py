@@ -14,8 +14,8 @@ from cxrflow.store.directory import Store
 
 def feature_tables(store: Store) -> dict[str, str]:
     """The table behind each feature set: extracted backbones, then what each member's head sees."""
-    tables = {r["name"]: r["table_name"] for r in store[schemas.FEATURE_SETS].read().to_pylist()}
-    for model in store[schemas.MODELS].read(columns=["model", "members"]).to_pylist():
+    tables = {r["name"]: r["table_name"] for r in store.rows(schemas.FEATURE_SETS)}
+    for model in store.rows(schemas.MODELS):
         for member in model["members"]:
             tables[f"{model['model']}/{member['member']}"] = member["features_table"]
     return tables
@@ -35,8 +35,7 @@ def feature_sets(store: Store) -> pa.Table:
 
 def read_features(store: Store, name: str, ids: Sequence[str]) -> np.ndarray:
     """float32 (len(ids), length), in the order of ``ids``."""
-    extracted = store[schemas.FEATURE_SETS].row(name=name)
-    tables = {name: extracted["table_name"]} if extracted else feature_tables(store)
+    tables = feature_tables(store)
     table = store.stored_table(tables[name]) if name in tables else None
     if table is None:
         nearest = difflib.get_close_matches(name, tables.keys() - {name}, n=5, cutoff=0)

@@ -5,6 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from cxrflow.errors import CxrflowError
 from cxrflow.store.directory import Store
 from cxrflow.store.runs import now
@@ -38,6 +41,16 @@ def find_model(store: Store, reference: str) -> dict[str, Any]:
         f"There is no model {reference!r}. Use one of {', '.join(nearest)}; "
         "`cxrflow status` lists them all."
     )
+
+
+def in_saved_fit(split: str) -> pc.Expression:
+    """A filter on ``splits`` for the fit that became the model."""
+    return matching(split=split, repeat=0, fold=0)
+
+
+def parts_among(fit: pa.Table, ids: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Each image's part in the rows of a fit, or ``new``."""
+    return fit["part"].take(pc.index_in(ids, fit["image_id"].combine_chunks())).fill_null("new")
 
 
 def publish_model(store: Store, name: str, row: Mapping[str, Any]) -> dict[str, Any]:

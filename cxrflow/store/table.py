@@ -15,6 +15,7 @@ from cxrflow.locations import files_under, is_remote, remove
 from cxrflow.store.schemas import TableSpec
 
 _KEYS_PER_FILTER = 2_000
+_ROWS_PER_LOOKUP, _WIDE_ROWS_PER_LOOKUP = 30, 4  # A scan of so many rows beats one look-up.
 _RETRIES, _RETRY_TIME = 200, timedelta(minutes=10)
 _UNINDEXED_ROWS = 2_000
 _SMALL_FRAGMENTS = 32
@@ -62,7 +63,7 @@ class Table:
         self._session = session
 
     def read(
-        self, where: pc.Expression | None = None, columns: Sequence[str] | None = None
+        self, where: pc.Expression | str | None = None, columns: Sequence[str] | None = None
     ) -> pa.Table:
         columns = list(columns or self.spec.schema.names)
         dataset = self._open()
@@ -84,14 +85,21 @@ class Table:
         assert key is not None
         keys = keys if isinstance(keys, pa.ChunkedArray) else pa.array(keys, pa.string())
         names = list(dict.fromkeys([key, *columns]))
-        distinct = pc.unique(keys).drop_null()
-        if len(distinct) > _KEYS_PER_FILTER and self.count() < 4 * len(distinct):
-            found = self.read(columns=names)
-        else:
-            parts = [self.spec.schema.empty_table().select(names)]
-            parts += [self.read(where, names) for where in _filters(key, distinct)]
-            found = pa.concat_tables(parts)
+        found = self.read_among(pc.unique(keys).drop_null(), names)
         return found.select(list(columns)).take(pc.index_in(keys, found[key].combine_chunks()))
+
+    def read_among(self, keys: Sequence[str] | pa.Array, columns: Sequence[str]) -> pa.Table:
+        """The rows that have one of these distinct values in the indexed column."""
+        key, keys = self.spec.index, pa.array(keys, pa.string())
+        assert key is not None
+        worth = _WIDE_ROWS_PER_LOOKUP if self._array_bytes(columns) else _ROWS_PER_LOOKUP
+        if len(keys) > _KEYS_PER_FILTER and self.count() < worth * len(keys):
+            rows = self.read(columns=list(dict.fromkeys([key, *columns])))
+            return rows.filter(pc.is_in(rows[key], keys)).select(list(columns))
+        if len(keys) == 1 and (only := keys[0].as_py()).isalnum():
+            return self.read(f"{key} = '{only}'", columns)  # Quicker to pass than an expression.
+        parts = [self.read(where, columns) for where in _filters(key, keys)]
+        return pa.concat_tables(parts or [self.spec.schema.empty_table().select(list(columns))])
 
     def insert(self, rows: NewRows) -> None:
         """Add the rows whose key is not there yet: the first writer of a key wins."""
@@ -171,13 +179,13 @@ class Table:
             dataset.optimize.optimize_indices(index_names=["key"])
 
     def _fragment_rows(self) -> int:
-        row_bytes = 256
-        for kind in self.spec.schema.types:
-            if pa.types.is_fixed_size_binary(kind):
-                row_bytes += kind.byte_width
-            elif pa.types.is_fixed_size_list(kind):
-                row_bytes += kind.list_size * kind.value_type.byte_width
-        return _FRAGMENT_BYTES // row_bytes
+        return _FRAGMENT_BYTES // (256 + self._array_bytes(self.spec.schema.names))
+
+    def _array_bytes(self, columns: Sequence[str]) -> int:
+        """What one row's pixels, vectors and the like take in these columns."""
+        kinds = (self.spec.schema.field(column).type for column in columns)
+        fixed = pa.FixedSizeBinaryType | pa.FixedSizeListType
+        return sum(_byte_width(kind) for kind in kinds if isinstance(kind, fixed))
 
     def _open(self) -> lance.LanceDataset | None:
         return open_dataset(self._location, self._session)
@@ -232,6 +240,11 @@ def _drop_old_versions(dataset: lance.LanceDataset) -> None:
 
 def _indices(dataset: lance.LanceDataset) -> dict[str, Any]:
     return {index.name: index for index in dataset.describe_indices()}
+
+
+def _byte_width(kind: pa.FixedSizeBinaryType | pa.FixedSizeListType) -> int:
+    is_list = pa.types.is_fixed_size_list(kind)
+    return kind.list_size * kind.value_type.byte_width if is_list else kind.byte_width
 
 
 def _filters(column: str, keys: pa.Array) -> list[pc.Expression]:

@@ -1,16 +1,15 @@
 """The SQL views, defined over Lance tables that DuckDB scans in place."""
 
-from collections.abc import Callable, Iterable
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable
 
 import duckdb
 
-from cxrflow.store import schemas
+from cxrflow.store import schemas, stacks
 from cxrflow.store.directory import Store
 from cxrflow.store.feature_sets import feature_sets
 from cxrflow.store.runs import read_runs
 from cxrflow.store.schemas import TableSpec
+from cxrflow.store.stacks import Stack
 
 _LABEL_COLUMNS = ("dataset", "image_id", "label", "patient_id", "path", "findings", "part")
 
@@ -39,8 +38,8 @@ class Views:
             "splits": lambda: self._by_split(schemas.SPLITS),
             "left_out": lambda: self._by_split(schemas.LEFT_OUT),
             "predictions": self._predictions,
-            "member_scores": self._member_scores,
-            "codes": self._codes,
+            "member_scores": lambda: self._stacked(stacks.member_scores(store)),
+            "codes": lambda: self._stacked(stacks.codes(store)),
             "curves": self._curves,
             "feature_sets": lambda: f"from {self._register('feature_sets', feature_sets(store))}",
             "models": self._model_facts,
@@ -52,13 +51,13 @@ class Views:
     def define(self, name: str) -> None:
         """Make a view, or a per-image table under its own name, available to queries."""
         if name in self._definitions:
-            self._connection.execute(f"create view {name} as {self._definitions[name]()}")
+            self._connection.execute(f"create temporary view {name} as {self._definitions[name]()}")
         elif (dataset := self._store.dataset(name)) is not None:
             self._connection.register(name, dataset)
 
     def _register(self, name: str, rows: object) -> str:
         # Raw tables go in a catalog of their own, so that `show tables` lists the views alone.
-        self._connection.execute("attach if not exists ':memory:' as raw; use raw")
+        self._connection.execute("use raw")
         self._connection.from_arrow(rows).create_view(name)
         self._connection.execute("use memory")
         return f"raw.{_identifier(name)}"
@@ -69,17 +68,15 @@ class Views:
         rows = spec.schema.empty_table() if dataset is None else dataset
         return self._register(name or spec.name, rows)
 
-    def _union(self, spec: TableSpec, tables: Iterable[tuple[dict[str, str], str]]) -> str:
-        """Tables of one layout, stacked, each with constant columns in front."""
-        return " union all by name ".join(
-            f"select {', '.join(f'{_text(v)} as {k}' for k, v in constants.items())}, * "
-            f"from {self._scan(spec, name)}"
-            for constants, name in tables
+    def _stacked(self, stack: Stack, *hidden: str) -> str:
+        """`hidden` names further constants. With no table, an empty one gives the columns."""
+        names = (*stack.constants, *hidden)
+        columns = ", ".join(f"{old} as {new}" for new, old in stack.columns.items() if old)
+        return " union all ".join(
+            f"select {', '.join(f'{_text(constants[n])} as {n}' for n in names)}, {columns} "
+            f"from {self._scan(stack.layout, table)}"
+            for constants, table in stack.tables or [(dict.fromkeys(names, ""), stack.layout.name)]
         )
-
-    @cached_property
-    def _models(self) -> list[dict[str, Any]]:
-        return self._store[schemas.MODELS].read().to_pylist()
 
     def _files(self) -> str:
         return f"""
@@ -147,38 +144,16 @@ class Views:
             from {self._scan(schemas.MODELS)} m join {self._scan(spec)} s using (split)"""
 
     def _predictions(self) -> str:
-        tables = [
-            ({"model": model["model"], "split": model["split"]}, model["predictions_table"])
-            for model in self._models
-        ]
-        stacked = self._union(
-            schemas.predictions_table(""), tables or [({"model": "", "split": ""}, "predictions")]
-        )
+        # Grouping shows DuckDB that the join adds no rows, so it is dropped if `part` is not read.
+        stack = stacks.predictions(self._store)
         return f"""
             select model, p.image_id, p.label, confidence, probabilities,
                 coalesce(s.part, 'new') as part, unfamiliar, precision
-            from ({stacked}) p
-            left join (from {self._scan(schemas.SPLITS)} where repeat = 0 and fold = 0) s
+            from ({self._stacked(stack, "split")}) p
+            left join (select split, image_id, any_value(part) as part
+                       from {self._scan(schemas.SPLITS)} where repeat = 0 and fold = 0
+                       group by split, image_id) s
                 on p.split = s.split and p.image_id = s.image_id"""
-
-    def _members(self, spec: TableSpec, prefix: str = "") -> str:
-        tables = [
-            ({"model": model["model"], "member": member["member"]}, member["scores_table"])
-            for model in self._models
-            for member in model["members"]
-            if member["scores_table"].startswith(prefix)
-        ]
-        return self._union(spec, tables or [({"model": "", "member": ""}, spec.name)])
-
-    def _member_scores(self) -> str:
-        stacked = self._members(schemas.scores_table(""))
-        return f"select model, member, image_id, scores from ({stacked})"
-
-    def _codes(self) -> str:
-        spec = schemas.codes_table("")
-        return f"""
-            select model, member, image_id, atom_ids, coefficients, scores as class_sums
-            from ({self._members(spec, prefix=spec.name)})"""
 
     def _curves(self) -> str:
         return f"""

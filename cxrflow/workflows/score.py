@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from cxrflow.store import schemas
 from cxrflow.store.directory import Store
-from cxrflow.store.table import matching
+from cxrflow.store.models import in_saved_fit, parts_among
 from cxrflow.tabular import write_table
 from cxrflow.workflows.extract import Counts, compute_files
 from cxrflow.workflows.files import ImageFiles, Source, identify
@@ -53,8 +53,11 @@ def score(job: Job, source: Source, row: dict[str, Any], out: str | None) -> Sco
 
 def parts_of(store: Store, row: dict[str, Any]) -> pa.Table:
     """image_id and part for the images in a model's own split."""
-    saved = matching(split=row["split"], repeat=0, fold=0)
-    return store[schemas.SPLITS].read(saved, ["image_id", "part"]).combine_chunks()
+    return (
+        store[schemas.SPLITS]
+        .read(in_saved_fit(row["split"]), ["image_id", "part"])
+        .combine_chunks()
+    )
 
 
 def score_table(
@@ -62,7 +65,6 @@ def score_table(
 ) -> pa.Table:
     """A row for every file; ``predicted`` runs parallel to ``files``, null where refused."""
     ids = files.rows["image_id"]
-    part = parts["part"].take(pc.index_in(ids, parts["image_id"].combine_chunks()))
     return pa.table(
         {
             "path": files.rows["path"],
@@ -74,7 +76,7 @@ def score_table(
                 f"p_{name}": pc.list_element(predicted["probabilities"], index)
                 for index, name in enumerate(row["classes"])
             },
-            "part": pc.if_else(predicted["label"].is_valid(), part.fill_null("new"), None),
+            "part": pc.if_else(predicted["label"].is_valid(), parts_among(parts, ids), None),
             "error": files.rows["error"],
             "unfamiliar": predicted["unfamiliar"],
         }

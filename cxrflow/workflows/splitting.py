@@ -14,6 +14,7 @@ from cxrflow.errors import CxrflowError
 from cxrflow.hashing import fingerprint
 from cxrflow.store import schemas
 from cxrflow.store.directory import Store
+from cxrflow.store.models import in_saved_fit
 from cxrflow.store.table import matching
 from cxrflow.workflows import datasets
 
@@ -70,7 +71,7 @@ class Split:
 
 def saved_fit(store: Store, split: str) -> list[dict[str, Any]]:
     """The rows of the fit that became the model, by image id."""
-    rows = store[schemas.SPLITS].read(matching(split=split, repeat=0, fold=0))
+    rows = store[schemas.SPLITS].read(in_saved_fit(split))
     return list(rows.sort_by("image_id").to_pylist())
 
 
