@@ -1,6 +1,8 @@
 """Facts and settings of the host that need no numeric library."""
 
+import atexit
 import ctypes
+import gc
 import os
 import platform
 
@@ -12,6 +14,13 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def collect_garbage_seldom() -> None:
+    """For a process of our own. Python would otherwise search the objects of torch and its like
+    many times as they are imported, and once more at exit: a second or so in all."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def keep_freed_memory() -> None:

@@ -4,9 +4,11 @@ import os
 import sys
 
 from cxrflow.errors import CxrflowError
+from cxrflow.hardware import collect_garbage_seldom
 
 
 def main() -> None:
+    collect_garbage_seldom()
     from cxrflow.cli.commands import app
 
     # Lance logs every retried commit, which is routine when jobs share a store.

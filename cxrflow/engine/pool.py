@@ -22,6 +22,7 @@ from cxrflow.engine.contract import Slot, Stage, StageFactory
 from cxrflow.engine.failures import ATTEMPTS, Failure, lost
 from cxrflow.engine.placement import Placement
 from cxrflow.errors import CxrflowError
+from cxrflow.hardware import collect_garbage_seldom
 
 # A block is a unit of scheduling, and all are stored before work starts. With this many, that
 # is quick, and an unlucky last block adds under 1% to the time.
@@ -127,6 +128,7 @@ def _unread_limit(threads: int) -> ray.data.ExecutionResources:
 
 class _Actor:
     def __init__(self, factory: bytes, slot: Slot) -> None:
+        collect_garbage_seldom()
         self._factory = factory
         self._slot = slot
         self._stage: Stage | None = None
