@@ -10,6 +10,7 @@ from sklearn.preprocessing import StandardScaler
 
 from cxrflow.heads.checks import check_positive
 from cxrflow.heads.reading import chunks, spans
+from cxrflow.heads.sharing import share_out
 from cxrflow.rows import Rows
 
 _SCORING_ROWS = 512
@@ -88,9 +89,12 @@ class KernelExpansion:
     def __call__(self, X: np.ndarray) -> np.ndarray:
         """Values at rows (n, d), as float64 (n, outputs)."""
         values = np.empty((len(X), len(self.intercepts)))
-        for span in spans(len(X), _SCORING_ROWS):
+
+        def fill(span: slice) -> None:
             kernel = rbf(self.scaling(X[span]), self.centres, self.gamma, self._centre_lengths)
             values[span] = kernel @ self.weights + self.intercepts
+
+        share_out(fill, list(spans(len(X), _SCORING_ROWS)))
         return values
 
     def gradients(self, X: np.ndarray, mix: np.ndarray) -> np.ndarray:

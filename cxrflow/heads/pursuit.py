@@ -1,6 +1,9 @@
 """Batched orthogonal matching pursuit in torch, for CPUs and GPUs."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +17,13 @@ from cxrflow.heads.checks import (
     check_device,
     input_errors,
 )
-from cxrflow.heads.lengths import unit_length
 from cxrflow.heads.reading import spans
+from cxrflow.heads.sharing import share_out
 
 GRAM_BYTES = 1 << 30
 _WORKING_BYTES = 640 << 20
 _CACHE_BYTES = 12 << 20
+_BLOCK_SIGNALS = 256
 # A code ends at an atom whose squared distance from the span of those before it is this small,
 _DEPENDENT = float(np.finfo(np.float32).eps)
 # or whose correlation with the residual, as a share of the signal's length, is rounding noise.
@@ -47,21 +51,22 @@ def omp(
             f"Atoms have {atoms.shape[1]} columns and signals have {signals.shape[1]}. "
             "Give both as rows of the same length."
         )
-    lengths = np.sqrt(np.einsum("md,md->m", atoms, atoms))
+    exclude = check_atom_numbers("exclude", exclude, len(signals), len(atoms))
+    dictionary = Pursuit(atoms, device)
+    lengths = dictionary.atoms.norm(dim=1).cpu().numpy()
     worst = np.abs(lengths - 1).argmax()
     if abs(lengths[worst] - 1) > 1e-3:
         raise InputError(
             f"Atom {worst} has length {lengths[worst]:.4g}. Divide each atom by its length."
         )
-    exclude = check_atom_numbers("exclude", exclude, len(signals), len(atoms))
-    return Pursuit(atoms, device).code(signals, k, exclude)
+    return dictionary.code(signals, k, exclude)
 
 
 class Pursuit:
     """A dictionary on a device, with its Gram matrix once that has become worth computing."""
 
     def __init__(self, atoms: np.ndarray, device: str) -> None:
-        self.atoms = torch.from_numpy(np.require(atoms, np.float32, ["C", "W"])).to(_device(device))
+        self.atoms = _tensor(atoms.astype(np.float32, copy=False)).to(_device(device))
         self.gram: torch.Tensor | None = None
         self._rows_wanted = 0
 
@@ -71,26 +76,38 @@ class Pursuit:
         """As `omp`, for input that has been checked."""
         indices = np.full((len(signals), k), -1, np.int64)
         coefficients = np.zeros((len(signals), k), np.float32)
-        (m, d), device = self.atoms.shape, self.atoms.device
+        m, d = self.atoms.shape
         steps = min(k, m, d)
         self._expect(len(signals) * steps)
         batch = self._batch_size(steps * max(m, 3 * d) * 4)
         # The first correlations are one large product; the steps after it work in small batches.
-        block = batch * max(1, min(1024, _WORKING_BYTES // (16 * m)) // batch)
-        basis = self.atoms.new_empty((min(batch, len(signals)), steps, m))
-        for span in spans(len(signals), block):
-            exact = signals[span].astype(np.float64)
-            directions = torch.from_numpy(unit_length(exact)).to(device)
-            correlations = _products(directions, self.atoms)
-            wanted = torch.from_numpy(exact).to(device)
-            barred = torch.tensor(exclude[span], device=device)[:, None]
-            parts = list(spans(len(exact), batch))
-            chosen = torch.cat([self._choose(correlations[p], barred[p], basis) for p in parts])
-            for p in parts:
-                kept, weights = _least_squares(self.atoms, chosen[p], wanted[p], barred[p])
-                indices[span][p, :steps] = kept.cpu().numpy()
-                coefficients[span][p, :steps] = weights.cpu().numpy()
+        blocks = list(spans(len(signals), batch * max(1, _BLOCK_SIGNALS // batch)))
+
+        def code_block(span: slice) -> None:
+            coded = self._code_block(signals[span], exclude[span], steps, batch)
+            indices[span, :steps], coefficients[span, :steps] = coded
+
+        if self.atoms.is_cpu and self.gram is not None:
+            with _keeping_torch_threads():
+                share_out(code_block, blocks, on_each_thread=partial(torch.set_num_threads, 1))
+        else:  # Nearly all the work is then in large products, which the library shares out.
+            for block in blocks:
+                code_block(block)
         return indices, coefficients
+
+    def _code_block(
+        self, signals: np.ndarray, exclude: np.ndarray, steps: int, batch: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        wanted = _tensor(signals).to(self.atoms.device).double()
+        lengths = wanted.norm(dim=1, keepdim=True)
+        correlations = _products((wanted / lengths.where(lengths > 0, 1)).float(), self.atoms)
+        barred = torch.tensor(exclude, device=self.atoms.device)[:, None]
+        basis = self.atoms.new_empty((steps, min(batch, len(signals)), len(self.atoms)))
+        parts = list(spans(len(signals), batch))
+        chosen = torch.cat([self._choose(correlations[p], barred[p], basis) for p in parts])
+        fits = [_least_squares(self.atoms, chosen[p], wanted[p], barred[p]) for p in parts]
+        kept, weights = (torch.cat(column).cpu().numpy() for column in zip(*fits, strict=True))
+        return kept, weights
 
     def _expect(self, rows: int) -> None:
         """Compute the Gram matrix once its rows, made one by one, would have cost as much."""
@@ -119,30 +136,38 @@ class Pursuit:
     ) -> torch.Tensor:
         """The greedy choices (b, steps), from correlations (b, m), which are overwritten.
 
-        No residual is formed. Row t of `basis` holds every atom's product with the t-th chosen
-        direction, made orthogonal to those before it, and that is enough to update correlations.
+        No residual is formed. `basis[t]` (b, m) holds every atom's product with the t-th chosen
+        atom, made orthogonal to those before it, and that is enough to update correlations.
         Choices made after a signal is explained are noise, which `_least_squares` cuts off.
         """
-        basis = basis[: len(correlations)]
-        any_barred = bool((barred >= 0).any())
-        columns, factors = barred.clamp_min(0), (barred < 0).float()
-        chosen = []
-        for step in range(basis.shape[1]):
-            if any_barred:
-                correlations.scatter_(1, columns, correlations.gather(1, columns) * factors)
-            best = _argmax(correlations.abs())
-            chosen.append(best)
-            if self.gram is None:
-                row = _products(self.atoms[best], self.atoms)
-            else:
-                row = self.gram.index_select(0, best)
-            at, earlier = best[:, None], basis[:, :step]
-            overlaps = earlier.gather(2, at[:, None].expand(-1, step, 1))
-            row -= torch.bmm(overlaps.mT, earlier)[:, 0]
-            scale = row.gather(1, at).clamp_min_(_DEPENDENT).rsqrt_()
-            direction = torch.mul(row, scale, out=basis[:, step])
-            correlations.addcmul_(direction, correlations.gather(1, at).mul_(scale), value=-1)
-        return torch.stack(chosen, dim=1)
+        count, steps = len(correlations), len(basis)
+        chosen, best = barred.new_empty((count, steps)), barred.new_empty(count)
+        gains = basis.new_empty((count, 1))
+        # NumPy's small operations are much the quicker, so a CPU does those on views of its own.
+        view: Any = torch.Tensor.numpy if basis.is_cpu else torch.as_tensor
+        left, rows, picks, at, gain = map(
+            view, (correlations, basis[:, :count], chosen, best, gains)
+        )
+        signals = view(torch.arange(count, device=basis.device))
+        squares = view(basis.new_empty((count, steps)))
+        barring = signals[view(barred[:, 0] >= 0)]
+        bars = barring, view(barred)[barring, 0]
+        with np.errstate(all="ignore"):  # The noise can overflow.
+            for step, row in enumerate(basis[:, :count]):
+                left[bars] *= 0
+                at[:] = picks[:, step] = abs(left).argmax(1)
+                if step == steps - 1:
+                    break
+                if self.gram is None:
+                    row.copy_(_products(self.atoms[best], self.atoms))
+                else:
+                    torch.index_select(self.gram, 0, best, out=row)
+                overlaps, newest = rows[:step, signals, at].T / squares[:, :step], rows[step]
+                newest -= (overlaps[:, None] @ rows[:step].swapaxes(0, 1))[:, 0]
+                squares[:, step] = newest[signals, at].clip(min=_DEPENDENT)
+                gain[:, 0] = left[signals, at] / squares[:, step]
+                correlations.addcmul_(row, gains, value=-1)
+        return chosen
 
 
 def _least_squares(
@@ -154,8 +179,8 @@ def _least_squares(
     dependent one, and the coefficients of such atoms would be mostly rounding error.
     """
     picked = atoms.index_select(0, chosen.flatten()).view(*chosen.shape, -1).double()
-    factor, failed_at = torch.linalg.cholesky_ex(picked @ picked.mT)
-    products = (signals[:, None] @ picked.mT).mT
+    factor, failed_at = torch.linalg.cholesky_ex(_products(picked, picked))
+    products = _products(picked, signals[:, None])
     gains = torch.linalg.solve_triangular(factor, products, upper=False)[..., 0]
     pivots = factor.diagonal(dim1=1, dim2=2)
     place = torch.arange(1, chosen.shape[1] + 1, device=atoms.device)
@@ -172,18 +197,25 @@ def _least_squares(
     return chosen.where(kept, -1), weights[..., 0]
 
 
+@contextmanager
+def _keeping_torch_threads() -> Iterator[None]:
+    """One thread's setting also becomes the default of every later thread."""
+    before = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _tensor(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(np.require(array, None, ["C", "W"]))
+
+
 def _products(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """`left @ right.T`. NumPy's BLAS halves the work of a Gram matrix, and is faster on AMD."""
+    """`left @ right.mT`. NumPy's BLAS halves the work of a Gram matrix, and is faster on AMD."""
     if left.is_cpu:
-        return torch.from_numpy(left.numpy() @ right.numpy().T)
-    return left @ right.T
-
-
-def _argmax(values: torch.Tensor) -> torch.Tensor:
-    """Along each row. NumPy's is vectorised, and torch's on a CPU is not."""
-    if values.is_cpu:
-        return torch.from_numpy(values.numpy().argmax(axis=1))
-    return values.argmax(dim=1)
+        return torch.from_numpy(left.numpy() @ right.numpy().mT)
+    return left @ right.mT
 
 
 def _device(name: str) -> torch.device:

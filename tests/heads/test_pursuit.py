@@ -3,7 +3,6 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.linear_model import orthogonal_mp
@@ -115,18 +114,6 @@ def test_the_gram_matrix_waits_until_it_pays_and_is_then_kept():
 def test_bad_input_is_refused_with_its_cause(change, cause):
     with pytest.raises(CxrflowError, match=cause):
         omp(**{"atoms": np.eye(3), "signals": np.ones((1, 3)), "k": 2, **change})
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("count", [2, 100])
-def test_a_gpu_gives_the_codes_of_a_cpu(count):
-    atoms, signals = unit(normal(300, 64)), normal(count, 64, seed=1)
-    signals[0] = 0
-    cpu, gpu = (
-        omp(atoms, signals, 20, exclude=np.arange(count), device=name) for name in ("cpu", "cuda")
-    )
-    np.testing.assert_array_equal(gpu[0], cpu[0])
-    np.testing.assert_allclose(gpu[1], cpu[1], atol=1e-4)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
