@@ -8,7 +8,8 @@ import numpy as np
 
 from cxrflow.imaging.formats import HEAD_BYTES, format_of
 from cxrflow.imaging.grey import Decoded
-from cxrflow.imaging.pictures import decode_bmp, decode_jpeg, decode_png, decode_webp
+from cxrflow.imaging.pictures import decode_bmp, decode_jpeg, decode_webp
+from cxrflow.imaging.png import decode_png
 from cxrflow.imaging.quiet import quiet
 from cxrflow.imaging.refusals import RefusedImage, check_file_size
 
