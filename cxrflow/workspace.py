@@ -48,6 +48,7 @@ from cxrflow.workflows.job import Job, running
 from cxrflow.workflows.model import Model
 from cxrflow.workflows.score import ScoreResult
 from cxrflow.workflows.settings import Device, Execution, Precision
+from cxrflow.workflows.stage import Warm
 from cxrflow.workflows.threshold import ThresholdResult, set_threshold
 from cxrflow.workflows.train import TrainResult
 from cxrflow.workflows.verify import Verdict, verify
@@ -64,6 +65,7 @@ class Workspace:
     def __init__(self, store: Location, *, progress: bool = True) -> None:
         self.store = Store(store)
         self._progress = Progress(progress)
+        self._warm = Warm()
 
     def __repr__(self) -> str:
         return f"cxrflow.open({self.store.root!r})"
@@ -363,4 +365,6 @@ class Workspace:
         self, command: str, options: Mapping[str, Any], given: Mapping[str, Any]
     ) -> AbstractContextManager[Job]:
         arguments = {k: v for k, v in {**given, **options}.items() if v is not None}
-        return running(self.store, execution_of(options), self._progress, command, arguments)
+        return running(
+            self.store, execution_of(options), self._progress, self._warm, command, arguments
+        )

@@ -14,11 +14,17 @@ class Slot:
     gpu: bool
     cores: int
 
+    @property
+    def threads(self) -> int:
+        """Beside a GPU, a second thread keeps each core decoding while the first waits."""
+        return self.cores * (2 if self.gpu else 1)
+
 
 Stage = Callable[[pa.Table], Mapping[str, pa.Table]]
 """A batch in, rows for several named tables out.
 
-Up to `Slot.cores` threads call it at once, so it is thread-safe and starts no threads itself.
+Up to `Slot.threads` threads call it at once, so it is thread-safe and spreads no work over cores
+itself. One that has found a GPU says so with a true attribute `on_gpu`.
 """
 
 StageFactory = Callable[[Slot], Stage]

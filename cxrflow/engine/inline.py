@@ -12,7 +12,7 @@ from cxrflow.hardware import usable_cores
 
 
 class InlineEngine:
-    """Shares one stage between a thread per core, and runs tasks in turn."""
+    """Shares one stage between threads, and runs tasks in turn."""
 
     name = "inline"
 
@@ -27,10 +27,11 @@ class InlineEngine:
         cores = usable_cores()
         stage = factory(Slot(gpu=wants_gpu and self._allows_gpu, cores=cores))
         waiting = iter(batches)
-        threads = ThreadPoolExecutor(cores, thread_name_prefix="cxrflow-stage")
+        count = Slot(getattr(stage, "on_gpu", False), cores).threads
+        threads = ThreadPoolExecutor(count, thread_name_prefix="cxrflow-stage")
         try:
             # Two batches a thread keep the cores busy while the reader commits.
-            running = {threads.submit(stage, batch) for batch in islice(waiting, 2 * cores)}
+            running = {threads.submit(stage, batch) for batch in islice(waiting, 2 * count)}
             while running:
                 finished, running = wait(running, return_when=FIRST_COMPLETED)
                 for future in finished:

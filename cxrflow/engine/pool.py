@@ -51,7 +51,7 @@ def run_pool(
         bundles, _, executor = dataset._execute_to_iterator(capture_executor=False)
         for bundle in bundles:
             # The pool may have grown. It has had as many actors as have been named.
-            executor._options.resource_limits = _unread_limit(len(names) * placement.slot.cores)
+            executor._options.resource_limits = _unread_limit(len(names) * placement.slot.threads)
             for block in ray.get(list(bundle.block_refs)):
                 for position, row in zip(block["position"], block["payload"], strict=True):
                     result = cloudpickle.loads(row.as_buffer())
@@ -85,7 +85,7 @@ def _plan(
 ) -> ray.data.Dataset:
     slot = placement.slot
     actors = min(placement.workers, len(batches))
-    threads = actors * slot.cores
+    threads = actors * slot.threads
     step = math.ceil(len(batches) / max(threads * _BLOCKS_PER_THREAD, _LEAST_BLOCKS))
     spans = [range(len(batches))[start : start + step] for start in range(0, len(batches), step)]
     blocks = [_block(span, [_pack(batches[i]) for i in span]) for span in spans]
@@ -107,8 +107,8 @@ def _plan(
         compute=ray.data.ActorPoolStrategy(
             min_size=actors,
             max_size=len(blocks),  # Ray Data adds actors only while the cluster has room for them.
-            max_concurrent_calls_per_actor=slot.cores,
-            max_tasks_in_flight_per_actor=3 * slot.cores,
+            max_concurrent_calls_per_actor=slot.threads,
+            max_tasks_in_flight_per_actor=3 * slot.threads,
             enable_true_multi_threading=True,
         ),
         ray_remote_args_fn=actor_options,

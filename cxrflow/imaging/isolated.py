@@ -10,6 +10,7 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -41,7 +42,7 @@ class Decoders:
 
     def warm(self, count: int) -> None:
         """Start processes now, so that their imports overlap the caller's own set-up."""
-        for _ in range(count):
+        for _ in range(count - self._idle.qsize()):
             self._idle.put(_Process())
 
     def decode(self, location: str, image_id: str, sides: Sequence[int]) -> Resized:
@@ -51,10 +52,7 @@ class Decoders:
             # A helper reads a local file itself, but a stalled disk must not count as both.
             remote = locations.is_remote(location)
             data = locations.read_bytes(location) if attempt or remote else None
-            try:
-                process = _Process() if attempt else self._idle.get_nowait()
-            except queue.Empty:
-                process = _Process()
+            process = _Process() if attempt else self._take()
             try:
                 reply, pixels = process.ask(location if data is None else data, image_id, sides)
             except (EOFError, OSError):
@@ -69,6 +67,14 @@ class Decoders:
                 raise CxrflowError(f"A decoder is missing ({reply['broken']}). Reinstall cxrflow.")
             return Resized(reply, pixels)
         raise RefusedImage("unreadable: the file crashes or hangs the decoder; export it again")
+
+    def _take(self) -> "_Process":
+        """An idle process, but never one that a fork inherited: two askers would mix replies."""
+        with suppress(queue.Empty):
+            if (process := self._idle.get_nowait()).owner == os.getpid():
+                return process
+            process.end.detach()
+        return _Process()
 
 
 class _Process:
@@ -86,7 +92,7 @@ class _Process:
                 stderr=subprocess.DEVNULL,
                 process_group=0,  # Ctrl-C must not look like a crash. It ends when the pipe does.
             )
-        self._ready = False
+        self.owner, self._ready = os.getpid(), False
         self.end = weakref.finalize(self, _end, child, self._pipe)
 
     def ask(

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cxrflow.errors import CxrflowError
+from cxrflow.hardware import usable_cores
 from cxrflow.imaging.formats import DECODER_VERSION, PREPROCESSING_VERSION
 from cxrflow.locations import is_file
 from cxrflow.store import schemas
@@ -22,6 +23,7 @@ from cxrflow.workflows.threads import single_threaded
 
 BATCH_IMAGES = 16
 _BATCH_WITHOUT_PIXELS = 128
+_IMAGES_PER_LARGER_BATCH = 50_000
 _COMMIT_ROWS, _COMMIT_BYTES, _COMMIT_SECONDS = 1_000, 256 << 20, 10
 
 RAY_WORTH_PASSES = 20_000
@@ -52,7 +54,7 @@ def compute(job: Job, paths: Mapping[str, str], wanted: Sequence[Step], title: s
     to_decode = (paths[ids[mask.argmax()].as_py()] for s, mask in pending.items() if s.load is None)
     witness = next(filter(is_file, to_decode), None)
     kept = frozenset([*wanted, *[steps.pixels()] * job.execution.pixels])
-    plan = StagePlan(job.store, job.execution, tuple(pending), kept, witness)
+    plan = StagePlan(job.store, job.execution, tuple(pending), kept, witness, warm=job.warm)
     commits = _Commits(job, [schemas.FILES, *(s.table for s in [steps.IMAGES, *pending])])
     wants_gpu = any(step.uses_torch for step in pending)
     computed = []
@@ -139,9 +141,16 @@ def _batches(ids: pa.Array, paths: pa.Array, pending: Mapping[Step, np.ndarray])
         alike = kind == number
         work = work_batch(ids.filter(alike), paths.filter(alike), lacking)
         heavy = any(step.is_network or step.load is None for step in lacking)
-        size = BATCH_IMAGES if heavy else _BATCH_WITHOUT_PIXELS
+        size = _batch_size(len(work)) if heavy else _BATCH_WITHOUT_PIXELS
         batches += [work.slice(start, size) for start in range(0, len(work), size)]
     return batches
+
+
+def _batch_size(images: int) -> int:
+    """A few images still reach every core, and a very large job pays for fewer batches."""
+    if images <= BATCH_IMAGES * usable_cores():
+        return BATCH_IMAGES // 2
+    return BATCH_IMAGES * min(4, 1 + images // _IMAGES_PER_LARGER_BATCH)
 
 
 class _Commits:

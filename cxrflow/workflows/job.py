@@ -11,6 +11,7 @@ from cxrflow.progress import Progress
 from cxrflow.store.directory import Store
 from cxrflow.store.runs import recorded
 from cxrflow.workflows.settings import Execution
+from cxrflow.workflows.stage import Warm
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Job:
     execution: Execution
     engines: Engines
     progress: Progress
+    warm: Warm
     run_id: str
     outcome: dict[str, Any] = field(default_factory=dict)
     """What the job made, for its row in ``runs``."""
@@ -29,6 +31,7 @@ def running(
     store: Store,
     execution: Execution,
     progress: Progress,
+    warm: Warm,
     command: str,
     arguments: Mapping[str, Any],
 ) -> Iterator[Job]:
@@ -37,7 +40,7 @@ def running(
         recorded(store, command, arguments) as run,
         Engines(execution.engine, execution.device) as engines,
     ):
-        job = Job(store, execution, engines, progress, run["run_id"])
+        job = Job(store, execution, engines, progress, warm, run["run_id"])
         try:
             yield job
         finally:

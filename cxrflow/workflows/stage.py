@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,28 @@ def work_batch(ids: Sequence[str], paths: Sequence[str], pending: Sequence[Step]
     return batch.append_column("steps", pa.repeat(" ".join(s.name for s in pending), len(batch)))
 
 
+class Warm:
+    """The decoders and networks of a workspace's latest stage, for the next one that wants them.
+
+    Loading them takes several times as long as scoring a few images. A worker gets an empty one.
+    """
+
+    def __init__(self) -> None:
+        self.decoders = Decoders()
+        self._loaded: dict[tuple[Step, str, str], Compute] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Warm, ()
+
+    def load(self, pending: Sequence[Step], worker: Worker) -> dict[Step, Compute]:
+        keys = [(step, worker.device, worker.precision) for step in pending]
+        loaded = self._loaded = {key: ready for key, ready in self._loaded.items() if key in keys}
+        made = {key: loaded.get(key) or load(worker) for key in keys if (load := key[0].load)}
+        # A GPU's memory is given back, since fine-tuning or another program may need it next.
+        self._loaded = made if worker.device == "cpu" else {}
+        return {key[0]: compute for key, compute in made.items()}
+
+
 @dataclass(frozen=True)
 class StagePlan:
     """What a worker needs to build the stage. It is all that travels to a Ray actor."""
@@ -50,6 +72,7 @@ class StagePlan:
     witness: str | None = None
     """A file that the driver can see, and that a worker must see too before it starts."""
     interactive: bool = False
+    warm: Warm = field(default_factory=Warm)
 
     def __call__(self, slot: Slot) -> Stage:
         if self.witness is not None and not locations.is_file(self.witness):
@@ -58,13 +81,13 @@ class StagePlan:
                 "S3, or on a file system that every node mounts at that path."
             )
         keep_freed_memory()
-        decoders = Decoders()
+        decoders = self.warm.decoders
         if any(step.load is None for step in self.pending):
             decoders.warm(min(slot.cores, _WARM_DECODERS))
         uses_torch = any(step.uses_torch for step in self.pending)
         device, precision = self.execution.on(slot.gpu) if uses_torch else ("cpu", "fp32")
         worker = Worker(self.store, device, precision, self.interactive)
-        loaded = {step: step.load(worker) for step in self.pending if step.load is not None}
+        loaded = self.warm.load(self.pending, worker)
         return _Stage(
             worker, {step.name: step for step in self.pending}, loaded, self.kept, decoders
         )
@@ -77,6 +100,10 @@ class _Stage:
     loaded: Mapping[Step, Compute]
     kept: frozenset[Step]
     decoders: Decoders
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.worker.device == "cuda"
 
     def __call__(self, batch: pa.Table) -> dict[str, pa.Table]:
         pending = [self.steps[name] for name in batch["steps"][0].as_py().split()]

@@ -74,3 +74,16 @@ def test_tasks_run_in_turn_with_all_cores():
     slot = Slot(gpu=False, cores=usable_cores())
     events = InlineEngine("cpu").fan_out([lambda slot: iter([slot, "end"])] * 2)
     assert list(events) == [(0, slot), (0, "end"), (1, slot), (1, "end")]
+
+
+def test_a_stage_on_a_gpu_has_two_callers_for_each_core(numbered):
+    together = threading.Barrier(2 * usable_cores(), timeout=30)
+
+    def stage(batch):
+        together.wait()
+        return {"rows": batch}
+
+    stage.on_gpu = True
+    batches = numbered(together.parties)
+    results = InlineEngine("auto").map(lambda slot: stage, batches, wants_gpu=True)
+    assert sorted(result["rows"]["n"][0].as_py() for result in results) == [*range(len(batches))]
