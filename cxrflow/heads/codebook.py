@@ -1,7 +1,13 @@
 """Finding visual words with faiss k-means, and each descriptor's nearest word without it."""
 
+import functools
+import os
+from importlib import import_module
+from types import ModuleType
+
 import numpy as np
 from scipy.spatial.distance import cdist
+from threadpoolctl import threadpool_info
 
 from cxrflow.heads.reading import sample_rows
 
@@ -9,6 +15,7 @@ _COMPONENTS = 64
 _COMPONENT_SAMPLE = 10_000
 # Unit descriptors give float32 products that are good to well within this.
 _CLOSE_CALL = 1e-5
+_CORE_TYPE = "OPENBLAS_CORETYPE"
 
 
 def fit_words(
@@ -38,8 +45,7 @@ def _kmeans(
     gpu: bool,
     start: np.ndarray | None = None,
 ) -> np.ndarray:
-    import faiss
-
+    faiss = _faiss()
     kmeans = faiss.Kmeans(
         points.shape[1],
         words,
@@ -52,6 +58,20 @@ def _kmeans(
     )
     kmeans.train(points, init_centroids=start)
     return np.asarray(kmeans.centroids)
+
+
+@functools.cache
+def _faiss() -> ModuleType:
+    """faiss brings an old OpenBLAS, which takes a newer CPU for one without AVX and then clusters
+    at a third of the speed. So it is told, as it loads, what NumPy's has found."""
+    found = {library.get("architecture") for library in threadpool_info()} & {"Haswell", "SkylakeX"}
+    if found and _CORE_TYPE not in os.environ:
+        os.environ[_CORE_TYPE] = max(found)
+        try:
+            return import_module("faiss")
+        finally:
+            os.environ.pop(_CORE_TYPE, None)
+    return import_module("faiss")
 
 
 def nearest_words(descriptors: np.ndarray, words: np.ndarray) -> np.ndarray:

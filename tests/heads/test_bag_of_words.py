@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -114,3 +118,18 @@ def test_bad_input_is_refused_with_its_cause():
     ]:
         with pytest.raises(CxrflowError, match=cause):
             call()
+
+
+def test_faiss_gets_the_blas_kernels_that_numpy_found():
+    script = """
+import os, numpy as np, threadpoolctl
+from cxrflow.heads import BagOfWords
+def kernels():
+    return {library.get("architecture") for library in threadpoolctl.threadpool_info()} - {None}
+before = kernels()
+BagOfWords(scales=[1], words=2).fit(np.random.default_rng(0).random((2, 3, 3, 4)))
+assert "OPENBLAS_CORETYPE" not in os.environ
+assert kernels() == before or not before & {"Haswell", "SkylakeX"}
+"""
+    unforced = {name: value for name, value in os.environ.items() if name != "OPENBLAS_CORETYPE"}
+    subprocess.run([sys.executable, "-c", script], env=unforced, check=True)
