@@ -16,7 +16,7 @@ _RELUS = (F.relu, torch.relu, torch.relu_, "relu", "relu_")
 def fuse(graph: fx.Graph, dtype: torch.dtype, *, gradients: bool) -> Callable[[Tensor], Tensor]:
     """A faster function that computes what `graph` does, and its gradients if they are wanted."""
     convolutions = graph.find_nodes(op="call_function", target=F.conv2d)
-    exact = _sensitive(convolutions)
+    exact = [] if gradients else _sensitive(convolutions)
     for node in convolutions:
         _fuse_convolution(node, torch.float32 if node in exact else dtype, gradients)
     if len(exact) == 2 and _sole_user(exact[0]) is exact[1]:
