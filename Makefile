@@ -7,7 +7,7 @@ BIN = $(VENV)/bin
 SWAP_FAISS = $(BIN)/pip uninstall --quiet --yes faiss-cpu faiss-gpu && $(BIN)/pip install --quiet faiss-gpu
 KEEP_FAISS_GPU = if $(BIN)/pip show faiss-gpu >/dev/null 2>&1; then $(SWAP_FAISS); fi
 
-.PHONY: demo install test soak lint faiss-gpu
+.PHONY: demo install test soak bench lint faiss-gpu
 
 demo: install
 	$(BIN)/cxrflow demo
@@ -19,6 +19,11 @@ test: $(VENV)/.installed-dev
 
 soak: $(VENV)/.installed-dev
 	CXRFLOW_SOAK=1 $(BIN)/python -m pytest --numprocesses 2 tests/faults $(ARGS)
+
+bench: install
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(KEEP_FAISS_GPU)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

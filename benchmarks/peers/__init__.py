@@ -1,0 +1,1 @@
+"""The same work done as each library's own documentation would have it."""
