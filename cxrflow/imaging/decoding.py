@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from PIL.Image import DecompressionBombError
 
 from cxrflow.imaging.formats import HEAD_BYTES, format_of
 from cxrflow.imaging.grey import Decoded
@@ -51,6 +52,8 @@ def decode(data: bytes) -> Decoded:
             decoded = _DECODERS[found](data)
     except (RefusedImage, ImportError):  # a broken installation is no fault of the file
         raise
+    except DecompressionBombError:
+        raise RefusedImage("too large: more pixels than Pillow's MAX_IMAGE_PIXELS allows") from None
     except Exception as error:
         # Damage surfaces as almost any exception, and its text may quote a patient's details.
         raise RefusedImage(

@@ -1,7 +1,6 @@
 """JPEG, WebP and BMP files.
 
-Pillow's format classes are built directly, because `Image.open` would apply a size limit that
-belongs to the calling program.
+Pillow's format classes are built directly, so that no other of its readers sees the bytes.
 """
 
 import io
@@ -12,7 +11,7 @@ from PIL import BmpImagePlugin, ExifTags, Image, JpegImagePlugin, WebPImagePlugi
 
 from cxrflow.imaging.grey import Decoded, to_grey, upright
 from cxrflow.imaging.jpeg import check_jpeg
-from cxrflow.imaging.refusals import RefusedImage, check_shape, truncated
+from cxrflow.imaging.refusals import check_shape, truncated
 
 _BMP_RUN_LENGTH = (1, 2)
 
@@ -30,10 +29,7 @@ def decode_jpeg(data: bytes) -> Decoded:
 def decode_webp(data: bytes) -> Decoded:
     if len(data) < 8 + int.from_bytes(data[4:8], "little"):
         raise truncated()
-    try:
-        image = WebPImagePlugin.WebPImageFile(io.BytesIO(data))
-    except Image.DecompressionBombError:  # this class checks Pillow's limit for itself
-        raise RefusedImage("too large: more pixels than Pillow allows in a WebP file") from None
+    image = WebPImagePlugin.WebPImageFile(io.BytesIO(data))
     check_shape(image.height, image.width, image.n_frames)
     return Decoded(_pixels(image), "WEBP", 8)
 

@@ -19,6 +19,8 @@ _REDUCED_OR_MASK = 0b101
 _JPEG = (6, 7)
 _MIRRORED_AS: dict[object, int] = {5: 1, 6: 2, 7: 3, 8: 4}
 _MAX_PAGES = 1000
+_PLACES = (tags.STRIPOFFSETS, tags.TILEOFFSETS, tags.STRIPBYTECOUNTS, tags.TILEBYTECOUNTS)
+_NEEDED = (*_PLACES, tags.BITSPERSAMPLE, tags.SAMPLEFORMAT, tags.COLORMAP, tags.JPEGTABLES)
 
 
 def decode_tiff(data: bytes) -> Decoded:
@@ -75,6 +77,9 @@ def _is_preview(page: Page, largest: Page) -> bool:
 
 
 def _check_whole(page: Page, size: int) -> None:
+    # Pillow gives a tag no values if they lie past the end of the file.
+    if any(not page[tag] for tag in _NEEDED if tag in page):
+        raise truncated()
     offsets = page.get(tags.STRIPOFFSETS) or page.get(tags.TILEOFFSETS, ())
     counts = page.get(tags.STRIPBYTECOUNTS) or page.get(tags.TILEBYTECOUNTS, ())
     if any(offset + count > size for offset, count in zip(offsets, counts, strict=False)):

@@ -159,13 +159,14 @@ def test_a_huge_picture_is_refused_from_its_header(encodings, deep, dicom, cause
     assert cause(imagecodecs.tiff_encode(np.zeros((1, 30_001), np.uint8))) == "too large"
 
 
-def test_pillow_settings_of_the_calling_program_affect_only_webp(encodings, cause, monkeypatch):
+def test_pillow_settings_of_the_caller_affect_only_jpeg_and_webp(encodings, cause, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
-    for name in ("png", "jpeg", "bmp", "tiff"):
+    for name in ("png", "bmp", "tiff"):
         assert decode(encodings[name]).pixels.shape == (48, 40)
         assert cause(encodings[name][:-50]) == "truncated"
-    assert cause(encodings["webp"]) == "too large"
+    assert cause(encodings["jpeg"][:-50]) == "truncated"
+    assert cause(encodings["jpeg"]) == cause(encodings["webp"]) == "too large"
 
 
 @settings(derandomize=True, deadline=None, max_examples=40, database=None)
