@@ -102,7 +102,8 @@ def growth(bench: Bench) -> Report:
         for count in (bench.scaled(1_000), bench.scaled(10_000)):
             store = shutil.copytree(seeded.store.root, bench.scratch / f"{verb}-{count}")
             done = command(verb, _jpegs(bench, count), *options, "--store", store)
-            yield f"{verb} of {count:,}: {duration(done.seconds)}, peak {done.peak_bytes / 1e9:.2f} GB"
+            peak = f"peak {done.peak_bytes / 1e9:.2f} GB"
+            yield f"{verb} of {count:,}: {duration(done.seconds)}, {peak}"
 
 
 def _jpegs(bench: Bench, count: int) -> Path:

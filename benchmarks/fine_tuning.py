@@ -29,7 +29,7 @@ Outcome = tuple[float, np.ndarray, np.ndarray]
 def compare(bench: Bench) -> Report:
     """Both sides start from the same weights and see the same batches.
 
-    The peer's are decoded and augmented before its clock starts. Ours includes a checkpoint an epoch.
+    The peer's are decoded and augmented before its clock starts. Ours includes the checkpoints.
     """
     totals, features, labels = np.zeros(2), [], []
     for name in load_recipe("augmented-ensemble").networks:

@@ -121,8 +121,8 @@ def _through_engine(work: Callable[[range], object], count: int) -> list:
 
 @contextmanager
 def _decoder(paths: list[Path]) -> Iterator[tuple[str, Decode]]:
-    """cxrflow reads PNGs with imagecodecs. On a machine without it, Pillow stands in."""
-    if find_spec("imagecodecs"):
+    """cxrflow reads PNGs with imagecodecs and kornia-rs. Without them, Pillow stands in."""
+    if find_spec("imagecodecs") and find_spec("kornia_rs"):
         decoders, ids = Decoders(), {path: content_hash(path.read_bytes()) for path in set(paths)}
         yield (
             "cxrflow's decoders",

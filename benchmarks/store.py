@@ -23,8 +23,8 @@ from cxrflow.store import schemas
 _WALK = """
 import os, sys
 import lance
-sizes = [os.stat(f"{top}/{name}").st_size for top, _, names in os.walk(sys.argv[1]) for name in names]
-print(len(sizes))
+walk = os.walk(sys.argv[1])
+print(len([os.stat(f"{top}/{name}").st_size for top, _, names in walk for name in names]))
 """
 
 

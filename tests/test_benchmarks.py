@@ -22,6 +22,7 @@ def test_small_studies_run_and_agree_with_their_peers():
 
 @pytest.mark.parametrize("module", ["benchmarks.gpu", "cxrflow.imaging.decoding"])
 def test_gpu_studies_need_no_store_cluster_or_codec_library(module):
-    absent = "lance duckdb ray faiss pydantic pydicom imagecodecs boto3 typer cv2 openvino spams"
+    absent = "lance duckdb ray faiss pydantic pydicom boto3 typer cv2 openvino spams"
+    absent += " imagecodecs kornia_rs"
     script = f"import sys; sys.modules.update(dict.fromkeys({absent.split()})); import {module}"
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True)

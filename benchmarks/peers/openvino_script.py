@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.peers.extraction import SIZES, main
 
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # Or importing reports on us.
-import openvino as ov
+import openvino as ov  # noqa: E402
 
 
 def convert(backbones: list[str], folder: Path) -> None:

@@ -71,7 +71,8 @@ class Pass:
     ) -> None:
         self._network, self._class_weights = network, class_weights
         self._logits = Logits(network, device, precision)
-        self._norm: Any = network.stem[1] if network.stem and network.training else None
+        stem: Any = network.stem
+        self._norm = stem[1] if stem and network.training else None
         self._tracked = 0 if self._norm is None else int(self._norm.num_batches_tracked)
         self._may_capture = device == "cuda" and network.training
         self._latest_size = 0

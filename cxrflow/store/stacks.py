@@ -46,10 +46,11 @@ def stack_of(store: Store, name: str) -> Stack | None:
     for view in (predictions, member_scores, codes):
         if name == view.__name__:
             return view(store)
-    if name.startswith("features_") and PER_IMAGE_TABLE.fullmatch(name):
-        table = store.stored_table(name)
-        return table and Stack(table.spec, (), _as_stored(*table.spec.schema.names), [({}, name)])
-    return None
+    is_features = name.startswith("features_") and PER_IMAGE_TABLE.fullmatch(name)
+    table = store.stored_table(name) if is_features else None
+    if table is None:
+        return None
+    return Stack(table.spec, (), _as_stored(*table.spec.schema.names), [({}, name)])
 
 
 def _members(store: Store) -> list[tuple[Mapping[str, str], str]]:

@@ -3,6 +3,7 @@ import zlib
 
 import imagecodecs
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -38,3 +39,13 @@ def test_a_grey_png_reads_as_libpng_alone_reads_it(depth, width, rows, pieces, j
         assert rows < 40
     else:
         np.testing.assert_array_equal(pixels, to_grey(imagecodecs.png_decode(data)))
+
+
+@pytest.mark.parametrize("depth", [8, 16])
+def test_a_stream_that_was_damaged_before_its_chunk_was_sealed_is_refused(depth):
+    filtered = np.random.default_rng(0).integers(0, 5, (40, 1 + 5 * depth), np.uint8)
+    packed = bytearray(zlib.compress(filtered, 0))
+    packed[20] ^= 64
+    data = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIB4x", 40, 40, depth))
+    with pytest.raises(RefusedImage, match="damaged"):
+        decode(data + chunk(b"IDAT", bytes(packed)) + chunk(b"IEND", b""))
