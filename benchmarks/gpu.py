@@ -126,7 +126,7 @@ def _decoder(paths: list[Path]) -> Iterator[tuple[str, Decode]]:
         decoders, ids = Decoders(), {path: content_hash(path.read_bytes()) for path in set(paths)}
         yield (
             "cxrflow's decoders",
-            lambda path, sizes: decoders.decode(str(path), ids[path], sizes).pixels,
+            lambda path, sizes: decoders.decode(path, ids[path], sizes).pixels,
         )
         return
     with ProcessPoolExecutor(usable_cores(), get_context("spawn")) as pool:

@@ -18,7 +18,6 @@ from typing import Any
 
 import numpy as np
 
-from cxrflow import locations
 from cxrflow.errors import CxrflowError
 from cxrflow.hashing import content_hash
 from cxrflow.imaging.refusals import RefusedImage
@@ -45,16 +44,16 @@ class Decoders:
         for _ in range(count - self._idle.qsize()):
             self._idle.put(_Process())
 
-    def decode(self, location: str, image_id: str, sides: Sequence[int]) -> Resized:
+    def decode(self, file: Path | bytes, image_id: str, sides: Sequence[int]) -> Resized:
         """A file's picture at each side. OSError if it is gone or changed; else RefusedImage."""
         # One death may be an accident, such as the kernel short of memory. Two are the file's.
         for attempt in range(2):
             # A helper reads a local file itself, but a stalled disk must not count as both.
-            remote = locations.is_remote(location)
-            data = locations.read_bytes(location) if attempt or remote else None
+            if attempt and isinstance(file, Path):
+                file = file.read_bytes()
             process = _Process() if attempt else self._take()
             try:
-                reply, pixels = process.ask(location if data is None else data, image_id, sides)
+                reply, pixels = process.ask(file, image_id, sides)
             except (EOFError, OSError):
                 process.end()
                 continue
@@ -96,7 +95,7 @@ class _Process:
         self.end = weakref.finalize(self, _end, child, self._pipe)
 
     def ask(
-        self, file: str | bytes, image_id: str, sides: Sequence[int]
+        self, file: Path | bytes, image_id: str, sides: Sequence[int]
     ) -> tuple[dict[str, Any], dict[int, np.ndarray]]:
         if not self._ready:
             try:
@@ -106,7 +105,7 @@ class _Process:
                     "The decoder process could not start. Repeat the command, or see why with "
                     "`python -c 'import cxrflow.imaging.decoding'`."
                 ) from None
-        path, data = (file, b"") if isinstance(file, str) else (None, file)
+        path, data = (str(file), b"") if isinstance(file, Path) else (None, file)
         _send(self._pipe, {"path": path, "image_id": image_id, "sides": list(sides)}, data)
         if not self._pipe.poll(_SECONDS_PER_FILE):
             raise TimeoutError
@@ -146,7 +145,7 @@ def _serve(descriptor: int) -> None:
     while True:
         request, data = _receive(pipe)
         try:
-            data = locations.read_bytes(request["path"]) if request["path"] else data
+            data = Path(request["path"]).read_bytes() if request["path"] else data
             if content_hash(data) != request["image_id"]:
                 raise OSError("the file has changed since it was listed")
             image = decode(data)

@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -173,7 +174,8 @@ def _decode(
             "preprocessing": PREPROCESSING_VERSION,
         }
         try:
-            image = decoders.decode(path, image_id, sides)
+            file = locations.read_bytes(path) if locations.is_remote(path) else Path(path)
+            image = decoders.decode(file, image_id, sides)
         except OSError as error:
             errors[image_id] = f"unreadable: {error.strerror or error}"
             lost.append({"path": path, "error": errors[image_id]})
