@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cxrflow.nets.tracing import Geometry
 
+_FEWEST_ROWS = 8
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and (
     torch.backends.cpu.get_cpu_capability().startswith("AVX")
 )
@@ -57,7 +58,9 @@ class Convolution:
         """A kernel as large as its input is a matrix product, which need not reorder weights."""
         order = (0, 1, 2, 3) if weight.is_contiguous() else (0, 2, 3, 1)
         rows, columns = (t.to(self.dtype).permute(order).flatten(1) for t in (x, weight))
-        y = F.linear(rows, columns, bias if bias is None else bias.to(self.dtype))
+        # Fewer rows would take as long, through another kernel that rounds in its own way.
+        rows = F.pad(rows, (0, 0, 0, max(0, _FEWEST_ROWS - len(x))))
+        y = F.linear(rows, columns, bias if bias is None else bias.to(self.dtype))[: len(x)]
         return self._finish(y[:, :, None, None], shortcut)
 
     def _separately(self, x: Tensor, weight: Tensor, bias: Any, shortcut: Any) -> Tensor:

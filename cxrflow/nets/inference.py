@@ -120,7 +120,11 @@ class Extractor:
 
         @torch.inference_mode()
         def forward(pixels: Tensor) -> Tensor:
-            images = network.prepare(pixels)
+            # A CPU picks the stem's kernel by the batch's size, and each rounds in its own way.
+            if device == "cpu" and network.stem is not None:
+                images = torch.cat([network.prepare(image) for image in pixels.split(1)])
+            else:
+                images = network.prepare(pixels)
             with autocast(device, precision):
                 features = backbone(images)
             if tap.kind == "map":

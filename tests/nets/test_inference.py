@@ -85,6 +85,12 @@ def test_features_depend_on_neither_the_batch_nor_the_thread(resnet18, noise, ta
     np.testing.assert_array_equal(np.concatenate(apart)[::-1], together)
 
 
+def test_one_image_at_a_time_gives_the_same_features(random_network, noise, precision):
+    _, weights = random_network("resnet26")  # At 32 px, its last layers are matrix products.
+    alone, batched = (Extractor(weights, Tap(), 32, "cpu", precision, s) for s in (True, False))
+    np.testing.assert_array_equal(alone(noise(3, 32)), batched(noise(3, 32)))
+
+
 def test_an_extractor_can_be_built_while_another_runs(resnet18, noise):
     def features(_):
         return Extractor(resnet18, Tap("statistics"), 48, "cpu", "fp32")(noise(4, 48))
