@@ -26,8 +26,8 @@ def obtain(resource: Literal["CPU", "GPU"]) -> bool:
     if _offered(resource):
         return True
     # KubeRay and Ray's cloud launcher name each node's type; clusters made by hand do not.
-    nodes = _status().cluster_resource_state.node_states
-    if not any(node.ray_node_type_name for node in nodes) or not is_autoscaler_v2():
+    before = _status().cluster_resource_state
+    if not any(node.ray_node_type_name for node in before.node_states) or not is_autoscaler_v2():
         return False
     _log.warning("Asking the cluster's autoscaler for a node with a %s.", resource)
     needs = ray.remote(num_cpus=int(resource == "CPU"), num_gpus=int(resource == "GPU"))
@@ -35,8 +35,7 @@ def obtain(resource: Literal["CPU", "GPU"]) -> bool:
     deadline = time.monotonic() + WAIT_MINUTES * 60
     try:
         while not _offered(resource):
-            refused = _status().autoscaling_state.infeasible_resource_requests
-            if any(dict(request.resources_bundle) == {resource: 1} for request in refused):
+            if _refused(resource, since=before.cluster_resource_state_version):
                 return _offered(resource)
             if time.monotonic() > deadline:
                 raise CxrflowError(
@@ -47,6 +46,15 @@ def obtain(resource: Literal["CPU", "GPU"]) -> bool:
         return True
     finally:
         ray.cancel(demand)
+
+
+def _refused(resource: str, since: int) -> bool:
+    """A report from before we asked is the answer to someone else, under earlier limits."""
+    report = _status().autoscaling_state
+    return report.last_seen_cluster_resource_state_version > since and any(
+        dict(request.resources_bundle) == {resource: 1}
+        for request in report.infeasible_resource_requests
+    )
 
 
 def _offered(resource: str) -> bool:
