@@ -33,14 +33,15 @@ def peaks_on_the_change(maps, images, within=0.05):
     return hits
 
 
-@pytest.mark.parametrize("finding", ["opacity", "effusion"])
-def test_heat_peaks_on_the_planted_finding(trained, finding):
-    images = [draw_phantom(patient, 0, finding) for patient in UNSEEN]
-    maps = heat(trained, "findings", images, [finding] * 6)
+def test_the_default_recipes_heat_peaks_on_the_planted_finding(scratch):
+    scratch.train("chests", name="default", engine="inline", audit=False)
+    for finding in ("opacity", "effusion"):
+        images = [draw_phantom(patient, 0, finding) for patient in UNSEEN]
+        maps = heat(scratch, "default", images, [finding] * 6)
 
-    assert maps.dtype == np.float32 and maps.shape == (6, 224, 224)
-    assert maps.min() == 0 and (maps.max(axis=(1, 2)) == 1).all()
-    assert peaks_on_the_change(maps, images) >= 5
+        assert maps.dtype == np.float32 and maps.shape == (6, 224, 224)
+        assert maps.min() == 0 and (maps.max(axis=(1, 2)) == 1).all()
+        assert peaks_on_the_change(maps, images) >= 5
 
 
 def test_heat_peaks_on_a_marker_that_gives_the_class_away(trained, draw_marked):
