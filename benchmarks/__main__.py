@@ -43,6 +43,12 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="class folders that hold PNGs of 1024 px")
     parser.add_argument("--work", type=Path, help="keeps inputs and peers' settings between runs")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the size of each input")
+    parser.add_argument(
+        "--precision",
+        choices=("auto", "fp32"),
+        default="auto",
+        help="of cxrflow and OpenVINO, in extraction and fine-tuning on a CPU",
+    )
     options = parser.parse_args()
     if unknown := set(options.studies) - set(STUDIES):
         parser.error(f"there is no study {min(unknown)}; choose from {', '.join(STUDIES)}")
@@ -53,7 +59,8 @@ def main() -> None:
         module, function = STUDIES[name].split(".")
         print(f"\n{name}", flush=True)
         with tempfile.TemporaryDirectory(prefix="cxrflow-benchmark-") as scratch:
-            bench = Bench(options.data, options.work or Path(scratch), Path(scratch), options.scale)
+            work = options.work or Path(scratch)
+            bench = Bench(options.data, work, Path(scratch), options.scale, options.precision)
             for row in getattr(import_module(f"benchmarks.{module}"), function)(bench):
                 print(f"  {row}", flush=True)
                 agreed &= not isinstance(row, Comparison) or row.agreement.holds

@@ -15,6 +15,7 @@ class Bench:
     work: Path
     scratch: Path
     scale: float
+    precision: str = "auto"
 
     @property
     def data(self) -> Path:

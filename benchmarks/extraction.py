@@ -51,7 +51,7 @@ class _Job:
         for backbone in backbones:
             pretrained(backbone)  # No side pays for the download.
         self.converted = bench.kept(f"openvino-{self.name}", lambda to: convert(backbones, to))
-        self.stores = 0
+        self.stores, self.precision = 0, resolve("cpu", bench.precision)[1]
 
     def against_peers(self, rounds: int) -> Report:
         cores = usable_cores()
@@ -94,6 +94,7 @@ class _Job:
         store = self.bench.scratch / f"store-{self.stores}"
         options = [part for backbone in self.backbones for part in ("--backbone", backbone)]
         options += ["--engine", engine, "--device", "cpu", "--store", str(store)]
+        options += ["--precision", self.bench.precision]
         seconds = command("extract", pngs(self.bench, count), *options).seconds
         workspace = cxrflow.open(store)
         ids = workspace.query("select image_id from files order by path")[0].to_pylist()
@@ -104,7 +105,7 @@ class _Job:
         finished = python(
             *("-m", f"benchmarks.peers.{peer.script}", pngs(self.bench, count), out),
             *(*self.backbones, "--batch", peer.batch, "--workers", peer.workers),
-            *("--converted", self.converted, "--precision", resolve("cpu", "auto")[1]),
+            *("--converted", self.converted, "--precision", self.precision),
         )
         return finished, dict(np.load(out))
 
@@ -126,7 +127,8 @@ class _Job:
             trials = [(seconds, asdict(peer)) for peer, seconds in tried.items()]
             (folder / "trials.json").write_text(json.dumps(trials))
 
-        folder = self.bench.kept(f"trials-{script}-{self.name}-{self.count}", search)
+        precision = self.precision if script == "openvino_script" else "fp32"
+        folder = self.bench.kept(f"trials-{script}-{self.name}-{self.count}-{precision}", search)
         trials = json.loads((folder / "trials.json").read_text())
         seconds, settings = min(trials, key=lambda trial: trial[0])
         return Peer(**settings), seconds

@@ -78,7 +78,7 @@ def _prepared(bench: Bench, name: str) -> tuple[FineTuning, Schedule, Examples, 
         stem_kernel=network.stem_kernel,
         seed=0,
         device="cpu",
-        precision=resolve("cpu", "auto")[1],
+        precision=resolve("cpu", bench.precision)[1],
     )
     return tuning, schedule, examples, pixels[:_HELD_OUT]
 
