@@ -20,6 +20,7 @@ _RETRIES, _RETRY_TIME = 200, timedelta(minutes=10)
 _UNINDEXED_ROWS = 2_000
 _SMALL_FRAGMENTS = 32
 _FRAGMENT_BYTES = 64 << 20
+_KEY_BYTES = 64
 _OLD_VERSION = timedelta(hours=1)  # Far longer than any one read or commit holds a version.
 _VERSIONS_BETWEEN_SWEEPS = 64
 
@@ -179,7 +180,10 @@ class Table:
             dataset.optimize.optimize_indices(index_names=["key"])
 
     def _fragment_rows(self) -> int:
-        return _FRAGMENT_BYTES // (256 + self._array_bytes(self.spec.schema.names))
+        return _FRAGMENT_BYTES // self._row_bytes()
+
+    def _row_bytes(self) -> int:
+        return 256 + self._array_bytes(self.spec.schema.names)
 
     def _array_bytes(self, columns: Sequence[str]) -> int:
         """What one row's pixels, vectors and the like take in these columns."""
@@ -223,8 +227,18 @@ class Table:
         merge = dataset.merge_insert(self.spec.keys).when_not_matched_insert_all()
         if replace:
             merge = merge.when_matched_update_all()
+        merge = merge.use_index(self._index_pays(dataset, len(table)))
         merge = merge.conflict_retries(_RETRIES).retry_timeout(_RETRY_TIME)
         merge.execute(_first_of_each_key(table, self.spec.keys))
+
+    def _index_pays(self, dataset: lance.LanceDataset, new_rows: int) -> bool:
+        """Through the index, a merge reads every column of the rows that are not indexed yet, which
+        in a long job is all that it has stored. Without it, a merge reads every row's key."""
+        if (index := _indices(dataset).get("key")) is None:
+            return False
+        stored = dataset.count_rows()
+        whole_rows = stored - index.num_rows_indexed + new_rows
+        return whole_rows * self._row_bytes() < stored * _KEY_BYTES
 
 
 def _drop_old_versions(dataset: lance.LanceDataset) -> None:

@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import lance
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
@@ -52,7 +53,8 @@ def test_racing_creators_lose_no_rows(tmp_path, attempt):
 @pytest.mark.parametrize("method", ["insert", "upsert"])
 def test_writers_of_the_same_keys_leave_one_row_each(tmp_path, indexed, method):
     table = Store(tmp_path)[VECTORS]
-    table.insert(rows([-1]))
+    first = -2_000 if indexed else -1  # So many that some merges use the index, and some do not.
+    table.insert(rows(range(first, 0)))
     if indexed:
         table.tidy()
 
@@ -63,7 +65,26 @@ def test_writers_of_the_same_keys_leave_one_row_each(tmp_path, indexed, method):
             own.tidy(now=number == 0 and indexed)
 
     at_once(3, write)
-    assert sorted(map(int, table.read()["image_id"].to_pylist())) == list(range(-1, 550))
+    assert sorted(map(int, table.read()["image_id"].to_pylist())) == list(range(first, 550))
+
+
+def test_a_commit_does_not_read_back_the_rows_of_earlier_commits(tmp_path):
+    spec = schemas.vectors_table("0" * 24, 4_096)
+    table, rng = Store(tmp_path)[spec], np.random.default_rng(0)
+
+    def commit(start):
+        vectors = to_column(rng.random((200, 4_096), np.float32), spec.schema.field("vector").type)
+        table.insert(
+            pa.table({"image_id": [*map(str, range(start, start + 200))], "vector": vectors})
+        )
+        return vectors.nbytes
+
+    commit(0)
+    table.tidy()
+    commit(200)
+    before = psutil.Process().io_counters().read_chars
+    written = commit(400)
+    assert psutil.Process().io_counters().read_chars - before < written / 4
 
 
 def test_writers_of_the_same_composite_keys_leave_one_row_each(tmp_path):
