@@ -1,5 +1,6 @@
 """Every command and call, on ten images and on many, and how jobs grow with their input."""
 
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from pydicom.uid import DigitalXRayImageStorageForPresentation, generate_uid
 import cxrflow
 from benchmarks.bench import Bench, Report, duration
 from benchmarks.inputs import originals
-from benchmarks.timing import command, medians, timed
+from benchmarks.timing import command, medians, time_and_peak, timed
 from cxrflow.datasets.phantoms import FINDINGS, draw_phantom
 
 _Call = tuple[str, list[Any], dict[str, Any]]
@@ -101,9 +102,10 @@ def growth(bench: Bench) -> Report:
     for verb, options in jobs.items():
         for count in (bench.scaled(1_000), bench.scaled(10_000)):
             store = shutil.copytree(seeded.store.root, bench.scratch / f"{verb}-{count}")
-            done = command(verb, _jpegs(bench, count), *options, "--store", store)
-            peak = f"peak {done.peak_bytes / 1e9:.2f} GB"
-            yield f"{verb} of {count:,}: {duration(done.seconds)}, {peak}"
+            source = _jpegs(bench, count)
+            os.sync()
+            seconds, peak = time_and_peak(verb, source, *options, "--store", store)
+            yield f"{verb} of {count:,}: {duration(seconds)}, peak {peak:.2f} GB"
 
 
 def _jpegs(bench: Bench, count: int) -> Path:

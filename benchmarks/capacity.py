@@ -2,7 +2,7 @@
 
 from benchmarks.bench import Bench, Report
 from benchmarks.filling import fill, image_ids, scoring_tables, with_a_model
-from benchmarks.timing import command
+from benchmarks.timing import time_and_peak
 from cxrflow import locations
 from cxrflow.store import schemas
 from cxrflow.store.directory import Store
@@ -26,5 +26,6 @@ def training(bench: Bench) -> Report:
     workspace.store[schemas.DATASETS].insert([{"dataset": "archive", "source": "/archive"}])
     fill(workspace.store, [schemas.ENTRIES, *scoring_tables(workspace)[:2]], ids, 5_000)
     options = ["--no-audit", "--engine", "inline", "--test-size", 0.01]
-    done = command("train", "--dataset", "archive", *options, "--store", workspace.store.root)
-    yield f"{len(ids):,} rows: {done.seconds / 60:.1f} min, peak {done.peak_bytes / 1e9:.1f} GB"
+    options += ["--store", workspace.store.root]
+    seconds, peak = time_and_peak("train", "--dataset", "archive", *options)
+    yield f"{len(ids):,} rows: {seconds / 60:.1f} min, peak {peak:.1f} GB"

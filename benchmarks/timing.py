@@ -1,10 +1,8 @@
 """Clocks for calls and for whole processes."""
 
-import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -14,6 +12,13 @@ from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
+
+# A process's peak starts at its parent's, so the command needs a small parent.
+_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def timed(action: Callable[[], T]) -> tuple[float, T]:
@@ -37,25 +42,23 @@ def in_new_process(function: Callable[..., T], *arguments: object) -> T:
 @dataclass(frozen=True)
 class Finished:
     seconds: float
-    peak_bytes: int
-    """Of the process, or of the largest of its children."""
     output: str
 
 
 def python(*arguments: object) -> Finished:
     """Run Python in a process of its own, start-up included."""
-    command = [sys.executable, *map(str, arguments)]
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
-        started = time.perf_counter()
-        child = subprocess.Popen(command, cwd=Path(__file__).parents[1], stdout=out, stderr=errors)
-        _, child.returncode, usage = os.wait4(child.pid, 0)
-        seconds = time.perf_counter() - started
-        out.seek(0)
-        errors.seek(0)
-        if child.returncode:
-            sys.exit(f"{' '.join(command)} failed:\n{errors.read()}")
-        return Finished(seconds, usage.ru_maxrss * 1024, out.read())
+    words, root = [sys.executable, *map(str, arguments)], Path(__file__).parents[1]
+    seconds, done = timed(lambda: subprocess.run(words, cwd=root, capture_output=True, text=True))
+    if done.returncode:
+        sys.exit(f"{' '.join(words)} failed:\n{done.stderr}")
+    return Finished(seconds, done.stdout)
 
 
 def command(*arguments: object) -> Finished:
     return python("-m", "cxrflow", *arguments)
+
+
+def time_and_peak(*arguments: object) -> tuple[float, float]:
+    """A command's seconds, and the most gigabytes that any one of its processes held."""
+    done = python("-c", _PEAK, sys.executable, "-m", "cxrflow", *arguments)
+    return done.seconds, int(done.output.split()[-1]) * 1024 / 1e9
