@@ -74,9 +74,8 @@ def test_a_commit_does_not_read_back_the_rows_of_earlier_commits(tmp_path):
 
     def commit(start):
         vectors = to_column(rng.random((200, 4_096), np.float32), spec.schema.field("vector").type)
-        table.insert(
-            pa.table({"image_id": [*map(str, range(start, start + 200))], "vector": vectors})
-        )
+        ids = [str(key) for key in range(start, start + 200)]
+        table.insert(pa.table({"image_id": ids, "vector": vectors, "precision": ["fp32"] * 200}))
         return vectors.nbytes
 
     commit(0)
