@@ -24,6 +24,7 @@ ON_REQUEST = {
     "gpu-extraction": "gpu.extraction",
     "gpu-fine-tuning": "gpu.fine_tuning",
     "gpu-omp": "gpu.pursuit",
+    "mbodvw-five-splits": "bag_of_words.five_splits",
     "breadth": "breadth.commands",
     "growth": "breadth.growth",
     "commits": "capacity.commits",

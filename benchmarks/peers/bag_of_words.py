@@ -1,6 +1,6 @@
-"""`mbodvw` with eager VGG-16 and scikit-learn. It prints the test accuracy.
+"""`mbodvw` with eager VGG-16 and scikit-learn. It prints the test accuracy of each split.
 
-The argument is a JSON list of images, each with its path, label and part.
+The argument is a JSON list of images, each with its path, label and part in each split.
 """
 
 import json
@@ -38,9 +38,8 @@ def histograms(maps: Tensor, scale: int, train: np.ndarray) -> np.ndarray:
     return normalize([np.bincount(image, minlength=_WORDS) for image in words])
 
 
-def accuracy(images: list[dict[str, str]]) -> float:
-    paths, labels, parts = (np.array([i[key] for i in images]) for key in ("path", "label", "part"))
-    maps, train, test = feature_maps(list(map(Path, paths))), parts == "train", parts == "test"
+def accuracy(maps: Tensor, labels: np.ndarray, parts: np.ndarray) -> float:
+    train, test = parts == "train", parts == "test"
     vectors = np.hstack([histograms(maps, scale, train) for scale in (1, 2, 3)])
     vectors = StandardScaler().fit(vectors[train]).transform(vectors)
     search = GridSearchCV(SVC(gamma=1e-5), {"C": [1, *range(10, 101, 10)]}, cv=5, n_jobs=-1)
@@ -48,4 +47,7 @@ def accuracy(images: list[dict[str, str]]) -> float:
 
 
 if __name__ == "__main__":
-    print(accuracy(json.loads(Path(sys.argv[1]).read_text())))
+    images = json.loads(Path(sys.argv[1]).read_text())
+    maps = feature_maps([Path(image["path"]) for image in images])
+    labels, splits = (np.array([image[key] for image in images]) for key in ("label", "parts"))
+    print(*(accuracy(maps, labels, parts) for parts in splits.T))
