@@ -1,7 +1,7 @@
 """What a study is given, and what it reports."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -15,7 +15,7 @@ class Bench:
     work: Path
     scratch: Path
     scale: float
-    precision: str = "auto"
+    precision: str
 
     @property
     def data(self) -> Path:
@@ -45,11 +45,16 @@ class Agreement:
         return Agreement(f"{self.text}, {other.text}", self.holds and other.holds)
 
 
-def cosine(ours: np.ndarray, theirs: np.ndarray, least: float = 0.999) -> Agreement:
+def cosine(pairs: Iterable[tuple[np.ndarray, np.ndarray]], least: float = 0.999) -> Agreement:
+    """The worst row of any pair of our features and theirs."""
+    found = np.min([_cosines(ours, theirs).min() for ours, theirs in pairs])
+    return Agreement(f"least cosine {found:.5f}", found >= least)
+
+
+def _cosines(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
     lengths = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
-    found = (np.vecdot(ours, theirs) / lengths).min()
-    return Agreement(f"least cosine {found:.5f}", found >= least)
+    return np.vecdot(ours, theirs) / lengths
 
 
 def equal(what: str, ours: object, theirs: object, least: float = 1.0) -> Agreement:

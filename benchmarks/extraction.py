@@ -135,4 +135,4 @@ class _Job:
 
 
 def _agree(ours: Features, theirs: Features, least: float = 0.999) -> Agreement:
-    return min((cosine(ours[name], theirs[name], least) for name in ours), key=lambda a: a.text)
+    return cosine(((ours[name], theirs[name]) for name in ours), least)

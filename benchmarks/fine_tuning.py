@@ -36,11 +36,10 @@ def compare(bench: Bench) -> Report:
         (bench.scratch / "base").write_bytes(fetch_weights(name))
         ours, theirs = (in_new_process(side, bench, name) for side in (_ours, _theirs))
         totals += ours[0], theirs[0]
-        features.append(cosine(ours[1], theirs[1]))
+        features.append((ours[1], theirs[1]))
         labels.append((ours[2], theirs[2]))
-        yield Comparison(name, "plain loop", ours[0], theirs[0], features[-1])
-    agreement = min(features, key=lambda each: each.text)
-    agreement &= equal("labels", *zip(*labels, strict=True), least=0.99)
+        yield Comparison(name, "plain loop", ours[0], theirs[0], cosine(features[-1:]))
+    agreement = cosine(features) & equal("labels", *zip(*labels, strict=True), least=0.99)
     yield Comparison(f"all four, {bench.scaled(_IMAGES)} images", "plain loop", *totals, agreement)
 
 

@@ -96,7 +96,7 @@ def _extraction(
             model(normalised(torch.from_numpy(cached[0][SIZES[name]]).cuda(), model)).cpu().numpy()
             for name, model in models.items()
         ]
-    agreement = min(map(cosine, ours[0], exact), key=lambda each: each.text)
+    agreement = cosine(zip(ours[0], exact, strict=True))
     seconds, batch = min((_tuned_loop(models, paths, size), size) for size in (32, 128))
     work = f"{' + '.join(names)}, {len(paths):,} images"
     loop = f"tuned DataLoader loop over the PNGs (batch {batch})"

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.bench import Bench
+from cxrflow.locations import read_bytes
 
 _SIDES = slice(16, 24)  # Where a PNG's header has its width and height.
 
@@ -17,7 +18,7 @@ def originals(bench: Bench) -> list[Path]:
     found = [
         path
         for path in sorted(bench.data.rglob("*.png"))
-        if path.read_bytes()[_SIDES] == struct.pack(">II", 1024, 1024)
+        if read_bytes(path, _SIDES.stop)[_SIDES] == struct.pack(">II", 1024, 1024)
     ]
     if not found:
         sys.exit(f"There is no PNG of 1024 px in {bench.data}. Give NIH radiographs as published.")
