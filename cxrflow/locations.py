@@ -64,7 +64,6 @@ def replacing(location: Location) -> Iterator[BinaryIO]:
         yield buffer
         _s3().write(location, buffer.getvalue())
     else:
-        Path(location).parent.mkdir(parents=True, exist_ok=True)
         with atomic.replacing(Path(location).resolve()) as file:
             yield file
 
@@ -122,10 +121,18 @@ def remove(location: str) -> None:
     """Delete a file, or a folder with all in it. It need not exist."""
     if is_remote(location):
         _s3().delete([location, *(file.location for file in files_under(location))])
-    elif Path(location).is_dir():
-        shutil.rmtree(location)
-    else:
-        Path(location).unlink(missing_ok=True)
+    elif os.path.lexists(location):
+        if Path(location).is_dir():
+            shutil.rmtree(location)
+        else:
+            Path(location).unlink(missing_ok=True)
+        atomic.sync_folder(Path(location).parent)
+
+
+def sync_folders(folder: str) -> None:
+    """Put on disk the deletions that a library made anywhere under a folder."""
+    for parent, _, _ in os.walk(folder):
+        atomic.sync_folder(Path(parent))
 
 
 def _s3() -> ModuleType:

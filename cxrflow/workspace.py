@@ -194,12 +194,20 @@ class Workspace:
         return results if others else results[0]
 
     def threshold(
-        self, model: str, *, label: str, sensitivity: float, **options: Unpack[JobOptions]
+        self,
+        model: str,
+        *,
+        label: str | None = None,
+        sensitivity: float | None = None,
+        clear: bool = False,
+        **options: Unpack[JobOptions],
     ) -> ThresholdResult:
-        """Save a new version of a model that calls one class at a target sensitivity."""
+        """Make a model's name call one class at a target sensitivity, or ``clear`` that target."""
         check_keywords(options, JobOptions)
+        if {label is None, sensitivity is None} != {clear}:
+            raise CxrflowError("Give both --class and --sensitivity, or else --clear alone.")
         row = find_model(self.store, model)
-        given = {"model": model, "label": label, "sensitivity": sensitivity}
+        given = {"model": model, "label": label, "sensitivity": sensitivity, "clear": clear or None}
         with self._job("threshold", options, given) as job:
             return set_threshold(job, row, label, sensitivity)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from cxrflow.recipes.spec import Recipe
 from cxrflow.store import schemas
+from cxrflow.store.checksums import CHECKSUM
 from cxrflow.workflows.job_file import JobFile
 
 
@@ -21,7 +22,7 @@ def documents() -> dict[str, str]:
         spec.name: {
             "key": spec.keys,
             "index": spec.index,
-            "columns": {field.name: str(field.type) for field in spec.schema},
+            "columns": {field.name: str(field.type) for field in [*spec.schema, CHECKSUM]},
         }
         for spec in (*schemas.FIXED, *examples)
     }

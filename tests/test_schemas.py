@@ -11,7 +11,7 @@ SCHEMAS = Path(__file__).parents[1] / "schemas"
 
 
 def test_published_schemas_are_current():
-    for name, text in runpy.run_path(SCHEMAS / "generate.py")["documents"]().items():
+    for name, text in runpy.run_path(str(SCHEMAS / "generate.py"))["documents"]().items():
         assert (SCHEMAS / name).read_text() == text, "run `python schemas/generate.py`"
 
 

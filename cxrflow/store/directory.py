@@ -11,7 +11,8 @@ from cxrflow.datasets.finding import STORE_MARKER
 from cxrflow.errors import CxrflowError
 from cxrflow.store.artifacts import Artifacts, Checkpoints
 from cxrflow.store.schemas import FORMAT_VERSION, TableSpec
-from cxrflow.store.table import Table, open_dataset
+from cxrflow.store.table import Table
+from cxrflow.store.versions import open_dataset
 
 _CACHE_BYTES = 256 << 20
 
@@ -36,11 +37,14 @@ class Store:
         return Table(spec, self._table_location(spec.name), self._session)
 
     def exists(self) -> bool:
-        """Whether there is a store here. One in a newer format is refused."""
+        return self.format() is not None
+
+    def format(self) -> int | None:
+        """The format of the store here, if there is one. A newer format is refused."""
         try:
             version = int(json.loads(locations.read_bytes(self._marker))["format"])
         except (FileNotFoundError, NotADirectoryError):
-            return False
+            return None
         except (ValueError, KeyError, TypeError) as error:
             raise CxrflowError(f"{self._marker} is damaged. Restore it from a backup.") from error
         if version > FORMAT_VERSION:
@@ -48,7 +52,7 @@ class Store:
                 f"The store at {self.root} has format {version}, and this cxrflow reads up to "
                 f"format {FORMAT_VERSION}. Upgrade cxrflow."
             )
-        return True
+        return version
 
     def require(self) -> None:
         if not self.exists():
@@ -70,7 +74,12 @@ class Store:
                 f"{self.root} holds other data and is not a store. "
                 "Give --store a new or empty folder."
             )
-        locations.write_bytes(self._marker, json.dumps({"format": FORMAT_VERSION}).encode())
+        self.upgrade()
+
+    def upgrade(self) -> None:
+        """Mark the store with today's format. A table gains its new columns when next written."""
+        if self.format() != FORMAT_VERSION:
+            locations.write_bytes(self._marker, json.dumps({"format": FORMAT_VERSION}).encode())
 
     def table_names(self) -> list[str]:
         names = locations.names_in(self.root)
@@ -87,7 +96,7 @@ class Store:
         files = [file.path for part in dataset.get_fragments()[:1] for file in part.data_files()]
         state, known = (dataset.version, files), self._remembered.get(spec.name)
         if known is None or known[0] != state:
-            known = self._remembered[spec.name] = state, dataset.to_table().to_pylist()
+            known = self._remembered[spec.name] = state, self[spec].read().to_pylist()
         return known[1]
 
     def stored_table(self, name: str) -> Table | None:

@@ -34,6 +34,7 @@ def recorded(
         "started": now(),
     }
     with holding(store, run["run_id"], command, exclusive):
+        store.upgrade()
         store[RUNS].insert([run])
         try:
             yield run

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from cxrflow.imaging.formats import SIGNATURE_BYTES, TAGS
+from cxrflow.store.checksums import CHECKSUM
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # Without this mark, two writers that merge the same key at once both insert it.
 _KEY_MARK = {b"lance-schema:unenforced-primary-key": b"true"}
@@ -27,7 +28,12 @@ class TableSpec:
     @classmethod
     def stored(cls, name: str, schema: pa.Schema) -> "TableSpec":
         """The spec of a table that exists: a fixed one, or else a step's, keyed by image id."""
-        return next((spec for spec in FIXED if spec.name == name), cls(name, schema, "image_id"))
+        values = pa.schema([field for field in schema if field.name != CHECKSUM.name])
+        return _FIXED_BY_NAME.get(name) or cls(name, values, "image_id")
+
+    @property
+    def of_step(self) -> bool:
+        return self.name not in _FIXED_BY_NAME
 
     @property
     def keys(self) -> list[str]:
@@ -100,6 +106,8 @@ MODELS = _table(
     dataset=_TEXT,
     recipe=_TEXT,
     classes=_TEXTS,
+    balanced_accuracy=_FLOAT,
+    roc_auc=_FLOAT,
     accuracy=_FLOAT,
     macro_f1=_FLOAT,
     calibrated=pa.bool_(),
@@ -167,6 +175,7 @@ IMAGES = _per_image(
 )
 
 FIXED = tuple(value for value in list(globals().values()) if isinstance(value, TableSpec))
+_FIXED_BY_NAME = {spec.name: spec for spec in FIXED}
 
 
 def pixels_table(fingerprint: str, size: int) -> TableSpec:

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
 
@@ -11,8 +11,10 @@ import lance
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cxrflow.locations import files_under, is_remote, remove
+from cxrflow.locations import files_under, remove
+from cxrflow.store.checksums import CHECKSUM, altered, checksums
 from cxrflow.store.schemas import TableSpec
+from cxrflow.store.versions import DamagedTable, create_dataset, open_dataset
 
 _KEYS_PER_FILTER = 2_000
 _ROWS_PER_LOOKUP, _WIDE_ROWS_PER_LOOKUP = 30, 4  # A scan of so many rows beats one look-up.
@@ -23,6 +25,7 @@ _FRAGMENT_BYTES = 64 << 20
 _KEY_BYTES = 64
 _OLD_VERSION = timedelta(hours=1)  # Far longer than any one read or commit holds a version.
 _VERSIONS_BETWEEN_SWEEPS = 64
+_BOOKKEEPING = {"image_id", "precision"}
 
 NewRows: TypeAlias = pa.Table | Sequence[Mapping[str, Any]]
 
@@ -36,25 +39,6 @@ def matching(**values: object) -> pc.Expression:
     return condition
 
 
-def open_dataset(location: str, session: lance.Session) -> lance.LanceDataset | None:
-    """The newest version of a table, or None until its first commit has landed."""
-    try:
-        return lance.dataset(location, session=session, storage_options=_options(location))
-    except ValueError as error:
-        # Lance raises the same type when the storage fails, which must never read as empty.
-        if re.match(r"Dataset at path .* was not found", str(error), re.DOTALL):
-            return None
-        raise OSError(f"Cannot open {location}: {error}") from error
-
-
-def _options(location: str) -> dict[str, str] | None:
-    if not is_remote(location):
-        return None
-    from cxrflow.s3 import lance_options
-
-    return lance_options()
-
-
 class Table:
     """Reads see the newest version, and a table that was never written reads as empty."""
 
@@ -66,11 +50,19 @@ class Table:
     def read(
         self, where: pc.Expression | str | None = None, columns: Sequence[str] | None = None
     ) -> pa.Table:
+        """Values that a step computed are checked against their rows' checksums."""
         columns = list(columns or self.spec.schema.names)
         dataset = self._open()
         if dataset is None:
             return self.spec.schema.empty_table().select(columns)
-        return dataset.to_table(columns=columns, filter=where)
+        checked = self.spec.of_step and not _BOOKKEEPING.issuperset(columns)
+        stored = dataset.schema.names
+        wanted = stored if checked else [name for name in columns if name in stored]
+        with self._blamed():
+            rows = dataset.to_table(columns=wanted or stored[:1], filter=where)
+        if CHECKSUM.name in wanted and altered(rows).any():
+            raise DamagedTable(self._location, "a row does not match its checksum")
+        return self._completed(rows, columns)
 
     def row(self, **values: object) -> dict[str, Any] | None:
         rows = self.read(matching(**values)).slice(0, 1).to_pylist()
@@ -119,8 +111,9 @@ class Table:
 
     def delete(self, where: pc.Expression) -> None:
         dataset = self._open()
-        if dataset is not None and dataset.count_rows(where):
-            dataset.delete(where, conflict_retries=_RETRIES, retry_timeout=_RETRY_TIME)
+        with self._blamed():
+            if dataset is not None and dataset.count_rows(where):
+                dataset.delete(where, conflict_retries=_RETRIES, retry_timeout=_RETRY_TIME)
 
     def delete_among(
         self, column: str, values: Sequence[str], within: pc.Expression | None = None
@@ -194,25 +187,6 @@ class Table:
     def _open(self) -> lance.LanceDataset | None:
         return open_dataset(self._location, self._session)
 
-    def _create(self) -> lance.LanceDataset:
-        # Lance's own "create" lets the later of two racing writers overwrite the earlier.
-        # A commit that insists on being version 1 fails for the loser instead.
-        empty = lance.LanceOperation.Overwrite(self.spec.schema, [])
-        lost = None
-        try:
-            lance.LanceDataset.commit(
-                self._location,
-                empty,
-                read_version=0,
-                max_retries=0,
-                storage_options=_options(self._location),
-            )
-        except OSError as error:
-            lost = error
-        if (dataset := self._open()) is None:
-            raise lost or OSError(f"The new table {self._location} has gone.")
-        return dataset
-
     def _merge(self, rows: NewRows, *, replace: bool) -> None:
         if not len(rows):
             return
@@ -221,15 +195,47 @@ class Table:
             table = rows.select(schema.names).cast(schema)
         else:
             table = pa.Table.from_pylist(list(rows), schema)
-        dataset = self._open()
-        if dataset is None:
-            dataset = self._create()
+        table = _first_of_each_key(table, self.spec.keys)
+        table = table.append_column(CHECKSUM, pa.array(checksums(table)))
+        dataset = self._with_columns(table.schema)
         merge = dataset.merge_insert(self.spec.keys).when_not_matched_insert_all()
         if replace:
             merge = merge.when_matched_update_all()
         merge = merge.use_index(self._index_pays(dataset, len(table)))
         merge = merge.conflict_retries(_RETRIES).retry_timeout(_RETRY_TIME)
-        merge.execute(_first_of_each_key(table, self.spec.keys))
+        with self._blamed():
+            merge.execute(table.select(dataset.schema.names))
+
+    def _with_columns(self, schema: pa.Schema) -> lance.LanceDataset:
+        """The table, created if need be, with null columns for those that an older format lacks."""
+        dataset = self._open()
+        if dataset is None:
+            dataset = create_dataset(self._location, schema, self._session)
+        while lacking := [field for field in schema if field.name not in dataset.schema.names]:
+            try:
+                dataset.add_columns(lacking)
+            except (OSError, RuntimeError, ValueError):
+                if dataset.latest_version == dataset.version:  # No other writer got in first.
+                    raise
+                dataset.checkout_latest()
+        return dataset
+
+    def _completed(self, rows: pa.Table, columns: list[str]) -> pa.Table:
+        for name in columns:
+            if name not in rows.column_names:
+                field = self.spec.schema.field(name)
+                rows = rows.append_column(field, pa.nulls(len(rows), field.type))
+        return rows.select(columns)
+
+    @contextlib.contextmanager
+    def _blamed(self) -> Iterator[None]:
+        """Say what to do about a file that is missing or cannot be parsed."""
+        try:
+            yield
+        except (OSError, ValueError, RuntimeError) as error:
+            if re.search(r"not found|corrupt|invalid magic|invalid range", str(error), re.I):
+                raise DamagedTable(self._location, error) from error
+            raise
 
     def _index_pays(self, dataset: lance.LanceDataset, new_rows: int) -> bool:
         """Through the index, a merge reads every column of the rows that are not indexed yet, which

@@ -52,8 +52,8 @@ class Views:
         """Make a view, or a per-image table under its own name, available to queries."""
         if name in self._definitions:
             self._connection.execute(f"create temporary view {name} as {self._definitions[name]()}")
-        elif (dataset := self._store.dataset(name)) is not None:
-            self._connection.register(name, dataset)
+        elif (table := self._store.stored_table(name)) is not None:
+            self._connection.execute(f"create temporary view {name} as {self._scan(table.spec)}")
 
     def _register(self, name: str, rows: object) -> str:
         # Raw tables go in a catalog of their own, so that `show tables` lists the views alone.
@@ -63,10 +63,16 @@ class Views:
         return f"raw.{_identifier(name)}"
 
     def _scan(self, spec: TableSpec, name: str | None = None) -> str:
-        """The SQL name of a stored table; ``spec`` stands in, empty, if it was never written."""
-        dataset = self._store.dataset(name or spec.name)
-        rows = spec.schema.empty_table() if dataset is None else dataset
-        return self._register(name or spec.name, rows)
+        """A subquery for a stored table, with the columns of ``spec``: null where it lacks one."""
+        dataset, empty = self._store.dataset(name or spec.name), spec.schema.empty_table()
+        rows = empty if dataset is None else dataset
+        columns = [
+            _identifier(column)
+            if column in rows.schema.names
+            else f"null::{self._connection.from_arrow(empty.select([column])).types[0]} as {column}"
+            for column in spec.schema.names
+        ]
+        return f"(select {', '.join(columns)} from {self._register(name or spec.name, rows)})"
 
     def _stacked(self, stack: Stack, *hidden: str) -> str:
         """`hidden` names further constants. With no table, an empty one gives the columns."""

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import cxrflow
-from cxrflow.store.schemas import FORMAT_VERSION
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=[1])
 def released(request, tmp_path):
     with tarfile.open(Path(__file__).parent / "released" / f"format-{request.param}.tar.xz") as tar:
         tar.extractall(tmp_path, filter="data")

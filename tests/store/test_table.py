@@ -174,3 +174,13 @@ def test_reading_an_absent_row_is_an_error_not_zeros(tmp_path):
     table.insert(rows([1]))
     with pytest.raises(CxrflowError, match="No row is stored for image 2"):
         StoredRows(table, Column("vector", (2,)), ["1", "2"]).load()
+
+
+def test_a_table_of_an_older_format_gains_its_columns_beside_other_writers(tmp_path):
+    narrow = schemas.FILES.schema.empty_table().select(["path", "size"]).schema
+    old = pa.Table.from_pylist([{"path": "old", "size": 1}], narrow)
+    lance.write_dataset(old, tmp_path / "files.lance")
+    table = Store(tmp_path)[schemas.FILES]
+    assert table.read(columns=["stamp"])["stamp"].to_pylist() == [None]
+    at_once(4, lambda n: Store(tmp_path)[schemas.FILES].insert([{"path": str(n), "stamp": n}]))
+    assert table.read().sort_by("path")["stamp"].to_pylist() == [0, 1, 2, 3, None]
