@@ -49,6 +49,10 @@ class Bootstrap:
         sizes = _sums(whole * self.shares(whole), self._groups)
         return divide(sizes.sum(axis=0) ** 2, (sizes**2).sum(axis=0))
 
+    def in_fit(self, members: np.ndarray) -> np.ndarray:
+        """Whether each row's fit has any of `members`, as bool (n, k)."""
+        return (_sums(members, self.fits) > 0)[self.fits]
+
     def ratio(self, part: np.ndarray, whole: np.ndarray) -> Figure:
         """The mean over fits of sum(part) / sum(whole), both (n, k).
 

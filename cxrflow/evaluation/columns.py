@@ -5,6 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 Column = Sequence[str | float | None]
+MISSING = "(missing)"
+CONFLICTING = "(conflicting)"
+
+
+def agreed(column: Column) -> str | None:
+    """The one value of the cells that are filled, None if none is, and else `CONFLICTING`."""
+    values = set(as_text(column)) - {""}
+    return CONFLICTING if len(values) > 1 else next(iter(values), None)
 
 
 def as_text(column: Column) -> np.ndarray:
@@ -14,9 +22,9 @@ def as_text(column: Column) -> np.ndarray:
 
 
 def as_numbers(text: np.ndarray) -> np.ndarray | None:
-    """float64 (n,) with NaN where missing, or None unless every other cell is a finite number."""
+    """float64 (n,) with NaN where missing or conflicting; None unless the rest are finite."""
     try:
-        numbers = np.array([float(cell or "nan") for cell in text])
+        numbers = np.array([np.nan if cell in ("", CONFLICTING) else float(cell) for cell in text])
     except ValueError:
         return None
     return None if np.isinf(numbers).any() else numbers

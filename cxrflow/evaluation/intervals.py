@@ -13,27 +13,29 @@ import numpy as np
 from cxrflow.evaluation.bootstrap import REPLICATES, Figure
 
 TAIL = 0.025
+Z = 1.959964  # the normal quantile that leaves TAIL above it
 _IMAGINED_PATIENTS = 0.5
 
 
 @dataclass(frozen=True)
 class Spread:
-    """A value, and the replicates (REPLICATES,) from which each of its limits is read."""
+    """A value and its 95% limits."""
 
     value: float
-    lower: np.ndarray
-    upper: np.ndarray
+    low: float
+    high: float
 
-    def __sub__(self, other: "Spread") -> "Spread":
-        return Spread(self.value - other.value, self.lower - other.upper, self.upper - other.lower)
+    @classmethod
+    def of(cls, value: float, lower: np.ndarray, upper: np.ndarray) -> "Spread":
+        """Read each limit from its own replicates (REPLICATES,)."""
+        return cls(value, float(np.quantile(lower, TAIL)), float(np.quantile(upper, 1 - TAIL)))
 
     def complement(self, scale: float = 1) -> "Spread":
         """The spread of 1 - scale * x."""
-        return Spread(1 - scale * self.value, 1 - scale * self.upper, 1 - scale * self.lower)
+        return Spread(1 - scale * self.value, 1 - scale * self.high, 1 - scale * self.low)
 
     def interval(self) -> list[float]:
-        low, high = np.quantile(self.lower, TAIL), np.quantile(self.upper, 1 - TAIL)
-        return [min(float(low), self.value), max(float(high), self.value)]
+        return [min(self.low, self.value), max(self.high, self.value)]
 
 
 def imagined_share(support: float, rng: np.random.Generator, among: int = 1) -> np.ndarray:
@@ -65,4 +67,21 @@ def _spread(figure: Figure, classes: list[int], value: float, rng: np.random.Gen
     # With few patients a class, F1 and precision are biased: once in the value and again in its
     # replicates, and more so in a mean over small folds. The limits span each correction.
     shifts = np.array([value, value - 2 * drift, figure.pooled[classes].mean()]) - centre
-    return Spread(value, (lower + shifts.min()).clip(0, 1), (upper + shifts.max()).clip(0, 1))
+    return Spread.of(value, (lower + shifts.min()).clip(0, 1), (upper + shifts.max()).clip(0, 1))
+
+
+def paired_spread(first: Figure, second: Figure, value: float, disagreement: float) -> Spread:
+    """The spread of `value`, the difference between two figures' means under the same weights.
+
+    It is Wald's interval with Agresti and Min's adjustment: a few patients on whom the models
+    differ all in one direction are no proof, so the variance also holds part of an imagined one.
+    `disagreement` is the mean square of the difference on that patient.
+    """
+    gaps = first.replicates - second.replicates
+    defined = ~np.isnan(gaps[:, 0])
+    support = first.support[defined]
+    # The weights understate the variance of n groups by (n - 1) / (n + 1).
+    seen = gaps[defined].mean(axis=0).var() * (support.mean() + 1) / max(support.mean() - 1, 1)
+    imagined = _IMAGINED_PATIENTS * disagreement * np.mean(support**-2) / len(support) ** 2
+    margin = Z * float(np.sqrt(seen + imagined))
+    return Spread(value, max(value - margin, -1.0), min(value + margin, 1.0))

@@ -18,7 +18,9 @@ _CLASS_RATES = (
     "f1",
     "one_vs_rest_accuracy",
 )
-# Each of these is the mean, over the classes that define it, of a class's rate.
+# For a class with no images these could only be 0, whatever the model, so they are undefined.
+NEED_IMAGES = ("precision", "f1")
+# Each of these is the mean, over the classes that have images and define it, of a class's rate.
 MEANS = {
     "macro_f1": "f1",
     "balanced_accuracy": "sensitivity",
@@ -58,12 +60,14 @@ def classification_metrics(
         actual, called = int(confusion[index].sum()), int(confusion[:, index].sum())
         fractions = class_fractions(hits, actual, called, images)
         per_class[name] = {"images": actual} | {
-            rate: _ratio(*fractions[rate]) for rate in _CLASS_RATES
+            rate: _ratio(*fractions[rate]) if actual or rate not in NEED_IMAGES else None
+            for rate in _CLASS_RATES
         }
+    tested = [row for row in per_class.values() if row["images"]]
     return {
         "images": images,
         "accuracy": _ratio(int(confusion.trace()), images),
-        **{name: _mean(row[rate] for row in per_class.values()) for name, rate in MEANS.items()},
+        **{name: _mean(row[rate] for row in tested) for name, rate in MEANS.items()},
         "confusion": confusion.tolist(),
         "per_class": per_class,
     }

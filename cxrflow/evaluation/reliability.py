@@ -30,7 +30,7 @@ def calibration_error(outcomes: Outcomes, bootstrap: Bootstrap, rng: np.random.G
     noise = np.abs(gaps[:, 1:] - gaps[:, :1]).sum(axis=0)
     share = imagined_share(bootstrap.support(everyone)[0], rng)
     lower = np.maximum(errors[0] - noise, 0) * (1 - share)
-    return Spread(float(errors[0]), lower, errors[1:] * (1 - share) + share)
+    return Spread.of(float(errors[0]), lower, errors[1:] * (1 - share) + share)
 
 
 def log_loss(outcomes: Outcomes, bootstrap: Bootstrap, rng: np.random.Generator) -> Spread:
@@ -46,4 +46,4 @@ def log_loss(outcomes: Outcomes, bootstrap: Bootstrap, rng: np.random.Generator)
     worst = max(suffered.max(), np.median(losses.max(axis=1)))
     share = imagined_share(figure.support[0], rng)
     lower = figure.replicates[0] * (1 - share)
-    return Spread(float(figure.value[0]), lower, lower + share * worst)
+    return Spread.of(float(figure.value[0]), lower, lower + share * worst)

@@ -6,16 +6,17 @@ from itertools import pairwise
 import numpy as np
 
 from cxrflow.errors import CxrflowError
-from cxrflow.evaluation.columns import Column, as_numbers, as_text
+from cxrflow.evaluation.columns import CONFLICTING, MISSING, Column, as_numbers, as_text
 from cxrflow.evaluation.estimates import Spreads, estimate
+from cxrflow.evaluation.intervals import paired_spread
 from cxrflow.evaluation.metrics import Metrics
 from cxrflow.evaluation.outcomes import Outcomes
 
-MISSING = "(missing)"
 MOST_VALUES = 50
 _MOST_UNBINNED_NUMBERS = 12
 _NUMBER_BINS = 4
-_COMPARED = ("accuracy", "balanced_accuracy", "macro_f1", "roc_auc")
+_COMPARED = ("balanced_accuracy", "roc_auc", "accuracy", "macro_f1")
+_RANDOM_RANKS = 1 / 6  # the mean square of the difference between two uniform numbers
 
 
 def summarise(outcomes: Outcomes, seed: int = 0) -> Metrics:
@@ -47,11 +48,18 @@ def difference(a: Outcomes, b: Outcomes, seed: int = 0) -> dict[str, Metrics]:
         raise CxrflowError(
             "Two models are compared on the same classes and the same images, in the same order."
         )
-    first, second = estimate(a, seed).overall, estimate(b, seed).overall
+    first, second = estimate(a, seed), estimate(b, seed)
+    # On a patient who was not sampled, one model may be right and the other wrong, or each may
+    # rank the patient at random: unless the two are one model, as far as the metric can see.
+    same_scores = np.allclose(a.probabilities, b.probabilities, rtol=0, atol=1e-6)
+    same_labels = same_scores and np.array_equal(a.predicted, b.predicted)
     differences = {}
     for name in _COMPARED:
-        ours, theirs = first[name], second[name]
-        gap = ours - theirs if ours and theirs else None
+        disagreement = _RANDOM_RANKS * (not same_scores) if name == "roc_auc" else 1 - same_labels
+        ours, theirs, gap = first.overall[name], second.overall[name], None
+        if ours and theirs:
+            value = ours.value - theirs.value
+            gap = paired_spread(first.figures[name], second.figures[name], value, disagreement)
         differences[name] = {"difference": gap and gap.value, "interval": gap and gap.interval()}
     return differences
 
@@ -68,9 +76,9 @@ def _with_intervals(counted: Metrics, spreads: Spreads) -> Metrics:
 
 
 def _strata(values: Column) -> dict[str, np.ndarray]:
-    """A mask of rows for each value or range, in order, with the missing last."""
+    """A mask of rows for each value or range, in order, with the conflicting and missing last."""
     text = as_text(values)
-    names, numbers = sorted(set(text) - {""}), as_numbers(text)
+    names, numbers = sorted(set(text) - {"", CONFLICTING, MISSING}), as_numbers(text)
     if numbers is not None and len(names) > _MOST_UNBINNED_NUMBERS:
         strata = _ranges(numbers)
     elif len(names) > MOST_VALUES:
@@ -81,8 +89,8 @@ def _strata(values: Column) -> dict[str, np.ndarray]:
     else:
         ordered = names if numbers is None else sorted(names, key=float)
         strata = {name: text == name for name in ordered}
-    missing = np.isin(text, ["", MISSING])
-    return strata | ({MISSING: missing} if missing.any() else {})
+    unknown = {CONFLICTING: text == CONFLICTING, MISSING: np.isin(text, ["", MISSING])}
+    return strata | {name: rows for name, rows in unknown.items() if rows.any()}
 
 
 def _ranges(numbers: np.ndarray) -> dict[str, np.ndarray]:

@@ -23,6 +23,8 @@ from cxrflow.workflows.job import Job
 from cxrflow.workflows.manifest import Manifest
 
 _Models = Sequence[tuple[dict[str, Any], Manifest]]
+# Raise this when a figure or the report changes, so that stored results are not served for it.
+_METHOD = 2
 
 
 @dataclass(frozen=True)
@@ -57,10 +59,13 @@ def evaluate(
     # Labels, patients and columns can be corrected later, and then the audit must be redone.
     asserted = [
         (e["image_id"], e["findings"], e["patient_id"], e["columns"])
-        for e in facts.entries.values()
+        for entries in facts.entries.values()
+        for e in entries
     ]
     names = [row["model"] for row in rows]
-    inputs = fingerprint(names, dataset, outside, asdict(reporting), asserted, tested[0].ids)
+    inputs = fingerprint(
+        _METHOD, names, dataset, outside, asdict(reporting), asserted, tested[0].ids
+    )
     results = []
     for (row, model), own in zip(models, tested, strict=True):
         key = fingerprint(row["model"], inputs, content_hash(own.outcomes.probabilities.tobytes()))

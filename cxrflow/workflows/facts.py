@@ -8,6 +8,7 @@ from typing import Any
 
 from cxrflow.datasets.spelling import squeeze
 from cxrflow.errors import CxrflowError
+from cxrflow.evaluation.columns import agreed
 from cxrflow.imaging.formats import TAGS
 from cxrflow.store import schemas
 from cxrflow.store.directory import Store
@@ -25,8 +26,8 @@ _IMAGE_FIELDS = [
 @dataclass(frozen=True)
 class Facts:
     store: Store
-    entries: dict[str, dict[str, Any]]
-    """One entry for each image id."""
+    entries: dict[str, list[dict[str, Any]]]
+    """For each image id, the entries of all its identical files, in order of path."""
     patients: dict[str, frozenset[str]]
 
     @classmethod
@@ -34,15 +35,23 @@ class Facts:
         rows = (
             store[schemas.ENTRIES].read(matching(dataset=dataset or "")).sort_by("path").to_pylist()
         )
+        entries: dict[str, list[dict[str, Any]]] = defaultdict(list)
         patients: dict[str, frozenset[str]] = defaultdict(frozenset)
         for row in rows:
+            entries[row["image_id"]].append(row)
             if row["patient_id"]:
                 patients[row["image_id"]] |= {row["patient_id"]}
-        return cls(store, {row["image_id"]: row for row in rows}, dict(patients))
+        return cls(store, dict(entries), dict(patients))
 
     def paths(self, ids: Sequence[str]) -> dict[str, str]:
-        """An image that has left the dataset has no path, though its pixels may be stored."""
-        return {image: self.entries.get(image, {}).get("path", "") for image in ids}
+        """One file of each image, by preference one that has a table row or a label.
+
+        An image that has left the dataset has no path, though its pixels may be stored.
+        """
+        return {
+            image: max(self.entries[image], key=_described)["path"] if image in self.entries else ""
+            for image in ids
+        }
 
     def fields(self, ids: Sequence[str]) -> dict[str, list[Any]]:
         """Size, format, header fields and the label table's other columns; a cell for each id."""
@@ -50,7 +59,7 @@ class Facts:
         paths = self.paths(ids)
         files = self.store[schemas.FILES].find([paths[image] for image in ids], ["size"])
         fields["file_size"] = files["size"].to_pylist()
-        rows = [json.loads(self.entries.get(image, {}).get("columns") or "{}") for image in ids]
+        rows = [_merged_row(self.entries.get(image, [])) for image in ids]
         for name in dict.fromkeys(name for row in rows for name in row):
             clash = name in fields and any(cell is not None for cell in fields[name])
             fields[f"table_{name}" if clash else name] = [row.get(name) for row in rows]
@@ -67,3 +76,14 @@ class Facts:
                     f"Use one of {', '.join(fields)}."
                 )
         return {known[squeeze(name)]: fields[known[squeeze(name)]] for name in names}
+
+
+def _described(entry: dict[str, Any]) -> tuple[bool, bool]:
+    return bool(entry["columns"]), bool(entry["findings"])
+
+
+def _merged_row(entries: Sequence[dict[str, Any]]) -> dict[str, str | None]:
+    """The table rows of identical files as one. An empty cell gives way to a filled one."""
+    rows = [json.loads(entry["columns"] or "{}") for entry in entries]
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: agreed([row.get(name) for row in rows]) for name in names}

@@ -22,7 +22,9 @@ def test_metrics_equal_scikit_learns_also_when_classes_are_absent(seed):
     ours, labels = measure(truth, predicted), range(4)
     assert json.loads(json.dumps(ours, allow_nan=False)) == ours
     assert ours["accuracy"] == pytest.approx(reference.accuracy_score(truth, predicted))
-    assert ours["macro_f1"] == pytest.approx(reference.f1_score(truth, predicted, average="macro"))
+    tested = np.isin(labels, truth)
+    macro_f1 = reference.f1_score(truth, predicted, labels=np.unique(truth), average="macro")
+    assert ours["macro_f1"] == pytest.approx(macro_f1)
     balanced = reference.balanced_accuracy_score(truth, predicted)
     assert ours["balanced_accuracy"] == ours["sensitivity"] == pytest.approx(balanced)
     assert ours["confusion"] == reference.confusion_matrix(truth, predicted, labels=labels).tolist()
@@ -31,6 +33,8 @@ def test_metrics_equal_scikit_learns_also_when_classes_are_absent(seed):
         truth, predicted, labels=labels, zero_division=np.nan
     )
     expected = dict(zip(("precision", "sensitivity", "f1", "images"), scores, strict=True))
+    for name in ("precision", "f1"):
+        expected[name][~tested] = np.nan
     expected["specificity"] = [
         reference.recall_score(truth != c, predicted != c, zero_division=np.nan) for c in labels
     ]
@@ -41,8 +45,9 @@ def test_metrics_equal_scikit_learns_also_when_classes_are_absent(seed):
         np.testing.assert_allclose(
             np.array([ours["per_class"][c][name] for c in CLASSES], float), values
         )
-    for name in ("specificity", "one_vs_rest_accuracy"):
-        assert ours[name] == pytest.approx(np.nanmean(expected[name]))
+    for name in ("specificity", "precision", "one_vs_rest_accuracy"):
+        values = [v for v in np.array(expected[name])[tested] if not np.isnan(v)]
+        assert ours[name] == (pytest.approx(np.mean(values)) if values else None)
 
 
 def test_no_images_give_no_rates():

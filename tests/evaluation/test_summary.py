@@ -1,9 +1,10 @@
 import json
+import os
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from scipy.special import softmax
+from scipy.special import ndtri, softmax
 from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
 
@@ -13,7 +14,12 @@ from cxrflow.evaluation.outcomes import Outcomes
 from cxrflow.evaluation.summary import by_value, difference, summarise
 
 EVEN, RARE = (1 / 3, 1 / 3, 1 / 3), (0.1, 0.45, 0.45)
-TRIALS = 200
+# The table in docs/evaluation.md takes 2,000. Fewer can show only a gross fault, so the bounds on
+# coverage give way by the noise that they leave.
+TRIALS = int(os.environ.get("CXRFLOW_COVERAGE_TRIALS", 200))
+SLACK = 0.03 if TRIALS < 1000 else 0
+POPULATION = 200 * min(TRIALS, 2000)
+SEEDS = range(100_000, 100_000 + TRIALS)
 
 
 def simulate(seed, images, prior=EVEN, skill=1.8, folds=1, rival=False):
@@ -87,6 +93,13 @@ def test_calibration_error_is_the_weighted_gap_of_the_reliability_curve():
     assert summarise(outcomes)["calibration_error"] == pytest.approx(gap)
 
 
+def test_calibrated_probabilities_stay_so_when_the_label_is_not_the_likeliest_class():
+    outcomes = simulate(0, 20_000, RARE, skill=0.8)
+    balanced = replace(outcomes, predicted=(outcomes.probabilities / RARE).argmax(axis=1))
+    assert np.mean(balanced.predicted != outcomes.predicted) > 0.2
+    assert summarise(balanced)["calibration_error"] < 0.015
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_tiny_sets_keep_the_counted_metrics_and_have_an_interval_around_each_value(seed):
     outcomes = simulate(seed, [1, 2, 5, 14][seed % 4], RARE, folds=1 + seed % 3)
@@ -112,6 +125,30 @@ def test_a_class_with_no_test_image_has_no_area_and_stays_out_of_the_mean():
     assert summary["roc_auc"] == pytest.approx((b["roc_auc"] + c["roc_auc"]) / 2)
 
 
+def test_a_set_of_one_class_is_measured_on_that_class_alone():
+    outcomes = simulate(0, 300)
+    summary = summarise(outcomes.take(outcomes.truth == 0))
+    a, b, _ = summary["per_class"].values()
+    assert summary["specificity"] is summary["intervals"]["specificity"] is None
+    assert b["f1"] is b["precision"] is None and 0 < b["specificity"] < 1
+    for mean, rate in (("macro_f1", "f1"), ("one_vs_rest_accuracy",) * 2):
+        assert summary[mean] == a[rate]
+        assert summary["intervals"][mean] == pytest.approx(a["intervals"][rate], abs=0.01)
+
+
+def test_a_class_counts_only_in_the_folds_and_subgroups_that_have_it():
+    outcomes = simulate(0, 900, folds=3)
+    outcomes = outcomes.take((outcomes.truth != 0) | (outcomes.fits == 0))
+    summary, parts = summarise(outcomes), by_value(outcomes, outcomes.fits.tolist())
+    for fit, part in enumerate(parts.values()):
+        own = outcomes.take(outcomes.fits == fit)
+        f1 = reference.f1_score(own.truth, own.predicted, labels=np.unique(own.truth), average=None)
+        assert part["macro_f1"] == pytest.approx(f1.mean())
+    assert summary["macro_f1"] == pytest.approx(np.mean([p["macro_f1"] for p in parts.values()]))
+    assert summary["per_class"]["a"]["f1"] == parts["0"]["per_class"]["a"]["f1"]
+    assert width(summary, "macro_f1") < 0.12
+
+
 @pytest.mark.parametrize(
     ("images", "prior", "skill", "folds"),
     [
@@ -124,10 +161,10 @@ def test_a_class_with_no_test_image_has_no_area_and_stays_out_of_the_mean():
     ids=["small", "nearly perfect", "rare class in folds", "ten classes", "larger"],
 )
 def test_intervals_cover_the_population_value(images, prior, skill, folds):
-    overall, first = expected(simulate(TRIALS, 40_000, prior, skill))
+    overall, first = expected(simulate(0, POPULATION, prior, skill))
     overall["calibration_error"] = 0
     covered = {}
-    for seed in range(TRIALS):
+    for seed in SEEDS:
         summary = summarise(simulate(seed, images, prior, skill, folds), TRIALS + seed)
         for mark, ours, true in (("", summary, overall), ("a.", summary["per_class"]["a"], first)):
             for name, value in true.items():
@@ -135,7 +172,8 @@ def test_intervals_cover_the_population_value(images, prior, skill, folds):
                 covered.setdefault(mark + name, []).append(low <= value <= high)
     coverage = {name: round(float(np.mean(hits)), 3) for name, hits in covered.items()}
     print(f"accuracy {overall['accuracy']:.2f}, coverage {coverage}")
-    assert min(coverage.values()) >= 0.9
+    assert min(coverage.values()) >= 0.93 - SLACK
+    assert max(coverage["roc_auc"], coverage["a.roc_auc"]) <= 0.98 + SLACK / 2
     assert np.mean(list(coverage.values())) >= 0.94
 
 
@@ -149,8 +187,44 @@ def test_many_patients_give_the_textbook_interval():
 def test_a_perfect_score_on_few_images_is_not_certain():
     summary = summarise(replace(simulate(0, 60, skill=9), groups=np.arange(60)))
     assert summary["accuracy"] == summary["roc_auc"] == 1
-    for name in ("accuracy", "balanced_accuracy", "macro_f1", "roc_auc", "pr_auc"):
+    for name in ("accuracy", "balanced_accuracy", "macro_f1", "pr_auc"):
         assert 0.93 < summary["intervals"][name][0] < 0.97
+    assert 0.95 < summary["intervals"]["roc_auc"][0] < 0.98
+
+
+def ranked(positives, negatives, misranked=0):
+    """Independent images. The lowest positive lies below `misranked` of the negatives."""
+    rows = np.arange(positives + negatives)
+    truth = (rows >= negatives).astype(int)
+    ranks = np.where(rows == negatives, negatives - misranked - 0.5, rows)
+    chances = (ranks + 1) / (len(rows) + 1)
+    probabilities = np.stack([1 - chances, chances], axis=1)
+    return Outcomes(("a", "b"), truth, truth, probabilities, rows, 0 * rows)
+
+
+def test_a_perfect_auc_rules_out_what_would_hardly_ever_give_one():
+    summary = summarise(ranked(8, 16))
+    low, high = summary["intervals"]["roc_auc"]
+    assert (summary["roc_auc"], high) == (1, 1)
+    assert summary["per_class"]["b"]["intervals"]["roc_auc"] == pytest.approx([low, high])
+    assert 0.8 < low < 0.9
+    scores = np.random.default_rng(0).normal(size=(20_000, 24))
+    positives = scores[:, :8] + np.sqrt(2) * ndtri(low)
+    assert np.mean(positives.min(axis=1) > scores[:, 8:].max(axis=1)) < 0.025
+
+
+def test_the_limit_of_an_auc_does_not_leap_at_a_perfect_score():
+    lows = [summarise(ranked(8, 16, wrong))["intervals"]["roc_auc"][0] for wrong in (0, 1, 4, 16)]
+    assert lows[0] == pytest.approx(lows[1], abs=0.05)
+    assert lows[1] > lows[2] > lows[3]
+
+
+def test_many_patients_give_delongs_interval():
+    outcomes = replace(simulate(0, 4000, (0.3, 0.7), skill=1), groups=np.arange(4000))
+    scores, positive = outcomes.probabilities[:, 1], outcomes.truth == 1
+    above = scores[positive, None] > scores[~positive]
+    error = np.sqrt(sum(above.mean(axis).var() / above.shape[1 - axis] for axis in (0, 1)))
+    assert width(summarise(outcomes), "roc_auc") == pytest.approx(2 * 1.96 * error, rel=0.1)
 
 
 def test_testing_the_same_images_again_does_not_narrow_the_interval():
@@ -170,15 +244,15 @@ def test_intervals_of_differences_cover_the_population_value():
     def pair(seed, images):
         return simulate(seed, images, skill=2.2), simulate(seed, images, skill=1.8, rival=True)
 
-    better, worse = (expected(outcomes)[0] for outcomes in pair(TRIALS, 40_000))
+    better, worse = (expected(outcomes)[0] for outcomes in pair(0, POPULATION))
     covered = {}
-    for seed in range(TRIALS):
+    for seed in SEEDS:
         for name, found in difference(*pair(seed, 120), TRIALS + seed).items():
             low, high = found["interval"]
             covered.setdefault(name, []).append(low <= better[name] - worse[name] <= high)
     coverage = {name: round(float(np.mean(hits)), 3) for name, hits in covered.items()}
     print(f"coverage {coverage}")
-    assert min(coverage.values()) >= 0.92
+    assert 0.93 - SLACK / 3 <= min(coverage.values()) <= max(coverage.values()) <= 0.98 + SLACK / 2
 
 
 def test_pairing_shows_a_gap_that_separate_intervals_hide():
@@ -188,8 +262,23 @@ def test_pairing_shows_a_gap_that_separate_intervals_hide():
     assert gaps["accuracy"]["interval"][0] > 0
     for name, gap in gaps.items():
         assert gap["difference"] == pytest.approx(first[name] - second[name])
-    low, high = difference(a, a)["accuracy"]["interval"]
-    assert -0.02 < low < 0 < high < 0.02
+
+
+@pytest.mark.parametrize(("images", "skill"), [(24, 9), (24, 1.8), (600, 1.8)])
+def test_the_same_probabilities_differ_by_exactly_nothing(images, skill):
+    outcomes, nothing = simulate(0, images, skill=skill), {"difference": 0, "interval": [0, 0]}
+    assert list(difference(outcomes, outcomes).values()) == [nothing] * 4
+    gaps = difference(outcomes, replace(outcomes, predicted=0 * outcomes.predicted))
+    assert gaps["roc_auc"] == nothing
+    assert gaps["accuracy"]["interval"][0] < gaps["accuracy"]["difference"] > 0
+
+
+@pytest.mark.parametrize("mistakes", [0, 1, 2, 3])
+def test_a_few_disagreements_leave_a_difference_open(mistakes):
+    best, other = ranked(30, 30), ranked(30, 30, misranked=1)
+    other = replace(other, predicted=np.where(np.arange(60) < mistakes, 1, other.predicted))
+    for gap in difference(best, other).values():
+        assert gap["interval"][0] < 0 < gap["interval"][1]
 
 
 def test_an_undefined_metric_has_no_difference():
@@ -220,6 +309,11 @@ def test_few_numbers_are_listed_in_order_and_many_are_binned():
     found = by_value(outcomes, [*map(str, range(1, 81)), "NaN"])
     assert list(found) == ["1 to 20", "21 to 40", "41 to 60", "61 to 80", "(missing)"]
     assert [row["images"] for row in found.values()] == [20, 20, 20, 20, 1]
+
+
+def test_a_conflict_is_listed_apart_and_leaves_numbers_numbers():
+    found = by_value(simulate(0, 82), [*map(str, range(1, 81)), None, "(conflicting)"])
+    assert list(found)[3:] == ["61 to 80", "(conflicting)", "(missing)"]
 
 
 @pytest.mark.parametrize(
