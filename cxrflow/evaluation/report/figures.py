@@ -81,7 +81,7 @@ def reliability(outcomes: Outcomes) -> Reliability:
     right = outcomes.predicted == outcomes.truth
     bins = geometry.confidence_bins(confidence, right, BINS)
     curve = Series(np.array([[span.confidence, span.accuracy] for span in bins]), "c0")
-    axes = share_axis("Confidence"), share_axis("Right answers")
+    axes = share_axis("Probability of the predicted class"), share_axis("Right answers")
     return Reliability(Chart("Reliability", *axes, [_DIAGONAL, curve], marks=[curve]), bins)
 
 

@@ -13,10 +13,13 @@ class Term:
 
 
 METRICS = {
-    "accuracy": Term("Accuracy", "The share of images given the right class."),
     "balanced_accuracy": Term(
         "Balanced accuracy", "Accuracy when every class counts the same, however rare it is."
     ),
+    "roc_auc": Term(
+        "ROC AUC", "How well a class is ranked above the rest: 0.5 is chance, 1 is perfect.", False
+    ),
+    "accuracy": Term("Accuracy", "The share of images given the right class."),
     "sensitivity": Term("Sensitivity", "Of the images in a class, the share that was found."),
     "specificity": Term(
         "Specificity", "Of the images outside a class, the share that was kept out of it."
@@ -34,14 +37,13 @@ METRICS = {
         "One-against-rest accuracy",
         "Accuracy on the question \u201cthis class or not?\u201d It rises as classes are added.",
     ),
-    "roc_auc": Term(
-        "ROC area", "How well a class is ranked above the rest: 0.5 is chance, 1 is perfect.", False
-    ),
     "pr_auc": Term(
         "Precision-recall area", "Precision averaged over all sensitivities: 1 is perfect.", False
     ),
     "calibration_error": Term(
-        "Calibration error", "The mean gap between confidence and accuracy. Lower is better."
+        "Calibration error",
+        "The mean gap between the predicted class's probability and how often it is right. "
+        "Lower is better.",
     ),
     "log_loss": Term(
         "Log loss", "A penalty that grows with confident errors. Lower is better.", False

@@ -39,8 +39,12 @@ def test_sections_with_nothing_to_show_are_left_out(bare):
 
 def test_the_headline_has_the_score_its_interval_and_its_caveats(typical):
     headline, metrics = sections(typical)["headline"], typical.metrics
-    low, high = metrics["intervals"]["accuracy"]
-    assert f"Accuracy {metrics['accuracy']:.1%} 95% interval {low:.1%} to {high:.1%}" in headline
+    leading = "Balanced accuracy {:.1%} 95% interval {:.1%} to {:.1%} "
+    leading += "ROC AUC {:.3f} 95% interval {:.3f} to {:.3f} Accuracy"
+    names = ("balanced_accuracy", "roc_auc")
+    assert headline.startswith(
+        leading.format(*(x for name in names for x in (metrics[name], *metrics["intervals"][name])))
+    )
     assert f"would get {np.bincount(typical.outcomes.truth).max() / 300:.1%} right" in headline
     assert typical.scope in headline
     assert typical.notes[0] in headline
@@ -75,7 +79,7 @@ def test_a_class_with_no_test_image_has_no_sensitivity(crowded):
 def test_a_difference_is_clear_only_when_its_interval_leaves_out_zero(typical):
     text = sections(typical)["comparisons"].replace("\N{MINUS SIGN}", "-")
     assert "Accuracy +3.1 +0.4 to +5.8 clearly higher" in text
-    assert "ROC area -0.002 -0.011 to +0.008 no clear difference" in text
+    assert "ROC AUC -0.002 -0.011 to +0.008 no clear difference" in text
 
 
 def test_a_network_that_adds_errors_is_said_to(typical):
@@ -99,6 +103,8 @@ def test_a_mistake_without_a_heat_map_is_shown_alone(bare, typical):
 def test_a_test_of_one_class_and_one_patient_has_no_curves(bare):
     content = with_outcomes(bare, truth=np.zeros(40, int), groups=np.zeros(40, int))
     assert "curves" not in sections(content)
+    assert "ROC AUC \N{EN DASH} Undefined" in sections(content)["headline"]
+    assert "only 1 of the 2 classes" in sections(content)["headline"]
 
 
 def test_no_patient_is_named_unless_a_caption_does(typical):
