@@ -24,6 +24,7 @@ _KEYWORDS = {
     "age": "PatientAge",
     "sex": "PatientSex",
     "manufacturer": "Manufacturer",
+    "issuer": "IssuerOfPatientID",
 }
 _PIXEL_TAGS = (0x7FE00008, 0x7FE00009, 0x7FE00010)
 _UNDEFINED_LENGTH = 0xFFFFFFFF

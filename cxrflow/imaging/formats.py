@@ -15,6 +15,7 @@ TAGS: tuple[str, ...] = (
     "age",
     "sex",
     "manufacturer",
+    "issuer",
 )
 
 MAX_FILE_BYTES = 512 << 20

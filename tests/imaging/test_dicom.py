@@ -21,6 +21,7 @@ def test_only_the_allowed_tags_are_kept(dicom, deep):
         "PatientAge": "061Y",
         "PatientSex": "F",
         "Manufacturer": "Röntgen 社",
+        "IssuerOfPatientID": "St Mary",
     }
     private = {"PatientName": "Doe^Jane", "PatientBirthDate": "19600101"}
     data = dicom(deep, SpecificCharacterSet="ISO_IR 192", **allowed, **private)
