@@ -48,7 +48,6 @@ def start(gpus: int | None = None, cpus: int | None = None) -> None:
     import ray
     from ray._private import ray_constants, utils
     from ray._private.node import Node
-    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
     from ray.job_config import JobConfig
 
     if ray.is_initialized():
@@ -59,10 +58,10 @@ def start(gpus: int | None = None, cpus: int | None = None) -> None:
         folder = _scratch_folder()
         sweeping = _start_sweeper(folder)
         undo.callback(sweeping.communicate, b"\n")
-        undo.enter_context(silenced())
-        undo.callback(AuthenticationTokenLoader.instance().reset_cache)
+        undo.callback(_read_settings_again)
         undo.enter_context(environment(_private_environment()))
-        AuthenticationTokenLoader.instance().reset_cache()
+        undo.enter_context(silenced())
+        _read_settings_again()
         # These two were read from the environment when Ray was imported. Under `uv run`, the
         # second has Ray copy the working directory, images and store included, for its workers.
         undo.enter_context(replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
@@ -111,17 +110,25 @@ def stop() -> None:
 
 
 def _private_environment() -> dict[str, str | None]:
-    return {
+    """Inherited settings of Ray are meant for some other cluster, and many would open this one or
+    point it elsewhere. Only the memory monitor's are kept, which describe this machine."""
+    inherited = [n for n in os.environ if n.startswith("RAY_") and not n.startswith("RAY_memory_")]
+    return dict.fromkeys(inherited) | {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every platform, 0 means loopback only.
         "RAY_USAGE_STATS_ENABLED": "0",
         # A token of its own shuts out the machine's other users and writes nothing to ~/.ray.
+        "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_OBJECT_STORE_ALLOW_SLOW_STORAGE": "1",  # Use the disk when /dev/shm is too small.
-        # These belong to some other cluster.
-        "RAY_ADDRESS": None,
-        "RAY_REDIS_ADDRESS": None,
-        "RAY_GCS_SERVER_PORT": None,
     }
+
+
+def _read_settings_again() -> None:
+    """Ray's core keeps the settings and the token that it first found in the environment."""
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _scratch_folder() -> str:

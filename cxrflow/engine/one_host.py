@@ -62,6 +62,8 @@ def node(**settings: Any) -> Iterator[Any]:
         raise CxrflowError("Ray is already imported. Start the node in a process of its own.")
     variables = {
         "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_SKIP_METRICS": None,
+        "RAY_ENABLE_K8S_TOKEN_AUTH": None,  # It would let in other tokens than Ray's own.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every platform, 0 means loopback only.
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_OBJECT_STORE_ALLOW_SLOW_STORAGE": "1",

@@ -182,3 +182,48 @@ def test_workers_search_for_modules_in_the_drivers_order(program):
             print(*next(engines.pick(large=True).fan_out([task]))[1][:2])
     """)
     assert job.communicate()[0].split() == ["/first", "/second"]
+
+
+def test_inherited_settings_neither_open_the_embedded_ray_nor_are_lost(program):
+    inherited = {
+        "RAY_AUTH_MODE": "disabled",
+        "RAY_AUTH_TOKEN": "known to others",
+        "RAY_AUTH_SKIP_METRICS": "1",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
+        "RAY_USE_TLS": "1",
+        "RAY_memory_usage_threshold": "0.99",
+    }
+    source = """
+        import json, os
+        import ray
+        from ray._private.authentication.authentication_utils import is_token_auth_enabled
+        from cxrflow.engine.choice import Engines
+
+        def task(slot):
+            yield dict(os.environ)
+
+        before = dict(os.environ)
+        with Engines("ray", "cpu") as engines:
+            [(_, seen)] = engines.pick(large=True).fan_out([task])
+            print(json.dumps([ray.get_runtime_context().gcs_address, seen]), flush=True)
+            input()
+        print(is_token_auth_enabled(), before.items() <= os.environ.items())
+    """
+    job = program(source, **inherited)
+    line = job.stdout.readline()
+    assert line, job.stderr.read()
+    address, seen = json.loads(line)
+    assert dict(inherited.items() & seen.items()) == {"RAY_memory_usage_threshold": "0.99"}
+    processes = psutil.Process(job.pid).children(recursive=True)
+    assert {host.is_loopback for host in hosts(processes)} == {True}
+
+    attach = """
+        from cxrflow.engine.cluster import connected
+        with connected():
+            pass
+    """
+    for setting in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN"):
+        local = {"RAY_ADDRESS": address, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        other = program(attach, **local, **{setting: inherited[setting]})
+        assert "needs its token" in other.communicate()[1]
+    assert job.communicate("\n") == ("False True\n", "")
