@@ -1,6 +1,7 @@
 """A network's passes while it is being fine-tuned."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
 import torch
@@ -11,8 +12,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from cxrflow.nets.devices import DTYPES, autocast
 from cxrflow.nets.fusion import fuse
 from cxrflow.nets.network import Network
+from cxrflow.nets.parity import TOLERANCE, agrees, most_contrast, relative_error
 from cxrflow.nets.replay import capture
-from cxrflow.nets.tracing import record
+from cxrflow.nets.tracing import Untraceable, record
 
 _STEM_MOMENTUM = 0.1
 
@@ -32,31 +34,58 @@ class Logits:
     """Grey levels (n, size, size) -> float32 (n, classes), in the mode that the network is in.
 
     What that mode freezes is folded in on first use, so make a new one after it has changed.
-    The stem and the output layer are cheap, and stay in float32.
+    The stem and the output layer are cheap, and stay in float32. Each fused graph is checked
+    against eager torch on its first batch, and after one has failed all batches run eagerly.
     """
 
     def __init__(self, network: Network, device: str, precision: str) -> None:
         self._network, self._device, self._precision = network, device, precision
         layers = network.backbone.modules()
         live_norms = any(isinstance(layer, _BatchNorm) and layer.training for layer in layers)
-        self._fuses = not live_norms and (device == "cpu" or network.training)
+        self.fuses = not live_norms and (device == "cpu" or network.training)
         self._by_batch_size: dict[int, Callable[[Tensor], Tensor]] = {}
 
     def __call__(self, pixels: Tensor) -> Tensor:
         images = self._network.prepare(pixels)
-        backbone = self._fused(images) if self._fuses else self._network.backbone
-        with autocast(self._device, self._precision):
-            pooled = backbone(images)
-        return self._network.output(pooled.float())
+        if not self.fuses:
+            pooled = self._run(self._network.backbone, images)
+        elif len(images) in self._by_batch_size:
+            pooled = self._run(self._by_batch_size[len(images)], images)
+        else:
+            pooled = self._first_pass(images, most_contrast(pixels))
+        return self._network.output(pooled)
 
-    def _fused(self, images: Tensor) -> Callable[[Tensor], Tensor]:
-        if len(images) not in self._by_batch_size:
-            backbone, dtype = self._network.backbone, DTYPES[self._precision]
+    def _run(
+        self, backbone: Callable[[Tensor], Tensor], images: Tensor, precision: str | None = None
+    ) -> Tensor:
+        with autocast(self._device, precision or self._precision):
+            return backbone(images).float()
+
+    def _first_pass(self, images: Tensor, checked_row: int) -> Tensor:
+        backbone, dtype = self._network.backbone, DTYPES[self._precision]
+        gradients = images.requires_grad or any(p.requires_grad for p in backbone.parameters())
+        image = images[checked_row, None].detach().clone()
+
+        @torch.no_grad()
+        def eager(precision: str) -> Tensor:
+            return self._run(backbone, image.clone(), precision)
+
+        with suppress(Untraceable):
             with autocast(self._device, self._precision):
-                graph = record(backbone, images.detach().clone(), dtype)
-            gradients = images.requires_grad or any(p.requires_grad for p in backbone.parameters())
-            self._by_batch_size[len(images)] = fuse(graph, dtype, gradients=gradients)
-        return self._by_batch_size[len(images)]
+                graph = record(backbone, images.detach().clone(), dtype, gradients=gradients)
+            fused, before = fuse(graph, dtype, gradients=gradients), _random_state(self._device)
+            pooled = self._run(fused, images)
+            # With dropout, two passes differ anyway, so that nothing would vouch for the graph.
+            repeatable = torch.equal(before, _random_state(self._device))
+            if repeatable and agrees(pooled[checked_row, None], eager, self._precision):
+                self._by_batch_size[len(images)] = fused
+                return pooled
+        self.fuses = False
+        return self._run(backbone, images)
+
+
+def _random_state(device: str) -> Tensor:
+    return torch.cuda.get_rng_state() if device == "cuda" else torch.get_rng_state()
 
 
 class Pass:
@@ -70,6 +99,7 @@ class Pass:
         self, network: Network, class_weights: Tensor, device: str, precision: str
     ) -> None:
         self._network, self._class_weights = network, class_weights
+        self._precision = precision
         self._logits = Logits(network, device, precision)
         stem: Any = network.stem
         self._norm = stem[1] if stem and network.training else None
@@ -109,6 +139,14 @@ class Pass:
         return torch.stack([loss.detach(), (scores.argmax(1) == labels).sum()])
 
     def _captured(self, pixels: Tensor, labels: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        """The step as a CUDA graph, if a replay gives this batch's loss and gradients."""
+        try:
+            with self._trial(pixels), autocast(pixels.device.type, self._precision):
+                images = self._network.prepare(pixels).detach()
+                record(self._network.backbone, images, DTYPES[self._precision])
+        except Untraceable:
+            return self._eager
+        expected = self._outcome(self._eager, pixels, labels)
         replay = capture(lambda: self._eager(pixels, labels), torch.cuda.Stream())
         gradients = [(p, p.grad) for p in self._network.parameters() if p.grad is not None]
 
@@ -119,4 +157,26 @@ class Pass:
                 parameter.grad = gradient
             return replay()
 
-        return run
+        errors = map(relative_error, self._outcome(run, pixels, labels), expected)
+        return run if all(error <= TOLERANCE[self._precision] for error in errors) else self._eager
+
+    def _outcome(
+        self, step: Callable[[Tensor, Tensor], Tensor], pixels: Tensor, labels: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """A trial step's loss, and the length of each of its gradients."""
+        with self._trial(pixels):
+            loss = step(pixels, labels)[0].clone()
+            gradients = [p.grad for p in self._network.parameters() if p.grad is not None]
+            return loss, torch.stack([gradient.norm() for gradient in gradients])
+
+    @contextmanager
+    def _trial(self, pixels: Tensor) -> Iterator[None]:
+        """Leave no mark on gradients, running statistics or random numbers."""
+        buffers = [(buffer, buffer.clone()) for buffer in self._network.buffers()]
+        try:
+            with torch.random.fork_rng([pixels.device] if pixels.is_cuda else []):
+                yield
+        finally:
+            self._network.zero_grad()
+            for buffer, before in buffers:
+                buffer.copy_(before)

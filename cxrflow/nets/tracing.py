@@ -1,7 +1,8 @@
 """Recording the tensor operations of one forward pass as a graph.
 
 torch.fx's own tracer patches every module in the process while it runs, which breaks other
-threads, and it stops at control flow. Watching a real pass at a fixed input shape does neither.
+threads, and it stops at control flow on shapes. Watching a real pass at a fixed input shape does
+neither. A pass that could take another path for other pixels is refused.
 """
 
 from collections.abc import Callable
@@ -17,6 +18,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 # What these return may be written to later, so each pass needs its own.
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand)
+# Any other call that gives no tensor may hand a value to Python. `__get__` reads an attribute.
+_METADATA = frozenset(
+    {"__get__", "__len__", "size", "dim", "ndimension", "numel", "nelement", "stride", "type"}
+    | {"is_contiguous", "is_floating_point", "is_complex", "element_size", "get_device"}
+)
+# Otherwise values can decide a shape only by way of a mask or an integer.
+_SHAPED_BY_FLOATS = frozenset({"unique", "unique_consecutive", "arange", "range"})
+
+
+class Untraceable(BaseException):
+    """No one graph stands for this forward pass. A network's own `except` must not swallow it."""
 
 
 @dataclass(frozen=True)
@@ -37,16 +49,27 @@ class Geometry:
         return [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in zip(*axes, strict=True)]
 
 
-def record(forward: Callable[[Tensor], Tensor], example: Tensor, dtype: torch.dtype) -> fx.Graph:
+def record(
+    forward: Callable[[Tensor], Tensor],
+    example: Tensor,
+    dtype: torch.dtype,
+    *,
+    gradients: bool = False,
+) -> fx.Graph:
     """The graph of `forward` for inputs shaped like `example`, with convolutions in `dtype`.
 
     Whatever depends neither on the input nor on a tensor that needs a gradient is computed now,
     and stands in the nodes' arguments as a tensor. Each node's `meta["shape"]` is that of its
     result. A convolution's node has the arguments (input, weight, bias) and `meta["geometry"]`.
+
+    Raises `Untraceable` if values could steer the pass, whichever way they do for `example`, or if
+    `gradients` are wanted and the pass has rules of its own for them.
     """
-    recorder = _Recorder(example, dtype)
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), recorder:
+    recorder = _Recorder(example, dtype, gradients)
+    with torch.set_grad_enabled(gradients), torch.random.fork_rng(devices=[]), recorder:
         result = forward(example)
+    if result not in recorder.nodes:
+        raise Untraceable("its result was made out of the recorder's sight")
     recorder.graph.output(recorder.nodes[result])
     return recorder.graph
 
@@ -75,9 +98,9 @@ def compile_graph(graph: fx.Graph) -> Callable[[Tensor], Tensor]:
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, example: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, example: Tensor, dtype: torch.dtype, gradients: bool) -> None:
         super().__init__()
-        self.dtype = dtype
+        self.dtype, self.gradients = dtype, gradients
         self.graph = fx.Graph()
         self.nodes = WeakIdKeyDictionary()
         self._track(example, self.graph.placeholder("images"))
@@ -86,17 +109,20 @@ class _Recorder(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        name, leaves = func.__name__, list[Any]()
+        map_aggregate((args, kwargs), leaves.append)
+        variables = [leaf for leaf in leaves if self._varies(leaf)]
+        if variables:
+            self._check_call(name, args, kwargs, variables)
         if func is F.conv2d:
             return self._convolution(*args, **kwargs)
         result = func(*args, **kwargs)
-        name = func.__name__
         first = result[0] if isinstance(result, tuple | list) and result else result
         if not isinstance(first, Tensor) and name != "__setitem__":
-            return result
-        inputs: Any = map_aggregate((args, kwargs), self._argument)
-        leaves: list[Any] = []
-        map_aggregate(inputs, leaves.append)
-        if any(map(is_variable, leaves)) or func in _FACTORIES:
+            if variables and name not in _METADATA:
+                raise Untraceable(f"{name} reads a tensor's values")
+        elif variables or func in _FACTORIES:
+            inputs: Any = map_aggregate((args, kwargs), self._argument)
             if name == "__get__":
                 node = self.graph.call_function(getattr, (*inputs[0], func.__self__.__name__))
             elif getattr(Tensor, name, None) is func:
@@ -105,6 +131,21 @@ class _Recorder(TorchFunctionMode):
                 node = self.graph.call_function(func, *inputs)
             self._track(result, node)
         return result
+
+    def _varies(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and is_variable(self._argument(value))
+
+    def _check_call(self, name: str, args: tuple, kwargs: dict, variables: list[Tensor]) -> None:
+        if name in _SHAPED_BY_FLOATS or not all(
+            value.is_floating_point() or value.is_complex() for value in variables
+        ):
+            raise Untraceable(f"values may decide the shape or the path after {name}")
+        in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        written = args[0] if in_place and args else kwargs.get("out")
+        if written is not None and not self._varies(written):
+            raise Untraceable(f"{name} writes into a tensor that was taken for fixed")
+        if self.gradients and not torch.is_grad_enabled():
+            raise Untraceable(f"{name} runs under no_grad or in an autograd function")
 
     def _argument(self, value: Any) -> Any:
         return self.nodes.get(value, value) if isinstance(value, Tensor) else value
@@ -128,6 +169,8 @@ class _Recorder(TorchFunctionMode):
         groups: int = 1,
     ) -> Tensor:
         """Record a convolution without computing it: only shapes steer a CNN's forward pass."""
+        if isinstance(padding, str):
+            raise Untraceable("a convolution's padding is given by name")
         stride, padding, dilation = (
             (value, value) if isinstance(value, int) else tuple(value)
             for value in (stride, padding, dilation)

@@ -17,7 +17,7 @@ from cxrflow.errors import CxrflowError
 from cxrflow.nets.batches import Batch, Examples, plan_epoch, stream
 from cxrflow.nets.checkpoint import Checkpoint
 from cxrflow.nets.devices import forbid_tf32
-from cxrflow.nets.inference import record_tap
+from cxrflow.nets.inference import tap_shape
 from cxrflow.nets.network import Network, dump_network, load_network
 from cxrflow.nets.passes import Logits, Pass, set_mode
 from cxrflow.nets.progress import best_epoch, next_epoch
@@ -312,7 +312,7 @@ def _starting_network(base: Path, classes: int, size: int, stem_kernel: int | No
     network = Network(config, parent.backbone).eval()
     if fine_tuned:
         network.stem = parent.stem
-    record_tap(network, Tap(), size)  # refuses a size that the backbone cannot take
+    tap_shape(network, Tap(), size)  # refuses a size that the backbone cannot take
     return network
 
 

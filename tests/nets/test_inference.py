@@ -43,12 +43,15 @@ def test_every_family_gives_timms_features_at_every_tap(
     maps = stages_of(model, family)(images)
     at_16 = [m for m in maps if m.shape[-1] == 4][-1].permute(0, 2, 3, 1)
     for tap, expected in zip(TAPS, (model(images), statistics(maps[-3:]), at_16), strict=True):
-        features = Extractor(weights, tap, 64, "cpu", "fp32")(pixels)
+        extractor = Extractor(weights, tap, 64, "cpu", "fp32")
+        features = extractor(pixels)
+        assert extractor.optimised
         assert features.shape[1:] == feature_shape(weights, tap, 64)
         assert features.dtype == (np.float16 if tap.kind == "map" else np.float32)
         np.testing.assert_allclose(features, expected, rtol=1e-3, atol=1e-4 * expected.abs().max())
     quick = Extractor(weights, Tap(), 64, *resolve("cpu", "auto"))
     assert least_cosine(quick(pixels), model(images)) > 0.995
+    assert quick.optimised
 
 
 @pytest.mark.parametrize(

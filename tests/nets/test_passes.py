@@ -27,6 +27,7 @@ def test_the_fused_pass_has_the_gradients_of_the_plain_one(
     expected = torch.autograd.grad(plain.square().sum(), trained)
     found = torch.autograd.grad(logits(pixels).square().sum(), trained)
 
+    assert logits.fuses
     pairs = zip(found, expected, strict=True)
     errors = torch.stack([(a - b).norm() / (b.norm() + 1e-20) for a, b in pairs])
     assert errors.max() < 1e-2 if precision == "fp32" else errors.median() < 0.15
