@@ -9,8 +9,10 @@ import torch
 import cxrflow
 from cxrflow import CxrflowError
 from cxrflow.imaging.resizing import resize
+from cxrflow.nets.devices import resolve
 
 SMALL = "resnet18.a1_in1k"
+FASTEST = resolve("cpu", "auto")[1]
 
 
 @pytest.fixture
@@ -30,8 +32,9 @@ def precisions(ws, result):
     return set(ws.query(f"select precision from {table}")[0].to_pylist())
 
 
-def test_bf16_features_of_real_files_match_plain_timm(ws, real_data):
-    ws.extract(real_data / "full-size", backbone="resnet50", precision="bf16")
+def test_features_of_real_files_match_plain_timm(ws, real_data):
+    result = ws.extract(real_data / "full-size", backbone="resnet50", device="cpu")
+    assert precisions(ws, result) == {FASTEST}
     found = files(ws)
     model = timm.create_model("resnet50.tv_in1k", pretrained=True, num_classes=0).eval()
     grey = np.stack([resize(cxrflow.read_image(path), 224) for path in found["path"]])
@@ -64,7 +67,12 @@ def test_features_do_not_depend_on_what_was_cached(ws, few, tmp_path):
 
 
 def test_naming_a_precision_recomputes_rows_made_with_the_other(ws, few):
-    assert precisions(ws, ws.extract(few, backbone=SMALL, precision="bf16")) == {"bf16"}
+    result = ws.extract(few, backbone=SMALL, device="cpu", precision=FASTEST)
+    if FASTEST != "bf16":  # Then the rows stand for those of another machine that shares the store.
+        table = ws.store.stored_table(result.feature_sets[SMALL])
+        table.upsert([row | {"precision": "bf16"} for row in table.read().to_pylist()])
+    assert precisions(ws, result) == {"bf16"}
+    assert ws.extract(few, backbone=SMALL).computed == 0
     result = ws.extract(few, backbone=SMALL, precision="fp32")
     assert (result.computed, precisions(ws, result)) == (3, {"fp32"})
     assert ws.extract(few, backbone=SMALL).computed == 0
