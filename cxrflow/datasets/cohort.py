@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cxrflow.datasets.links import Links, link_images
+from cxrflow.datasets.links import Links, link_images, number_pictures
+from cxrflow.datasets.members import Member
 from cxrflow.datasets.spelling import fold
 from cxrflow.errors import CxrflowError
 
@@ -14,16 +15,6 @@ UNLABELLED = "unlabelled"
 SEVERAL_FINDINGS = "several findings"
 NOT_CHOSEN = "class not chosen"
 CONFLICTING_COPIES = "copies with conflicting labels"
-
-
-@dataclass(frozen=True)
-class Member:
-    """One file of a dataset. `part` is train, validation or test where the source gives a split."""
-
-    image_id: str
-    findings: tuple[str, ...]
-    patient_id: str | None
-    part: str | None
 
 
 @dataclass(frozen=True)
@@ -47,25 +38,13 @@ def select_cohort(
     members: Sequence[Member], copies: Sequence[tuple[str, str]], classes: tuple[str, ...] | None
 ) -> Cohort:
     """Keep the images that have one undisputed finding, among `classes` if those are given."""
-    links = link_images([(member.image_id, member.patient_id) for member in members], copies)
-    disputed = {image for images in _conflicts(members, links) for image in images}
-    findings = {member.image_id: member.findings for member in members if member.findings}
-    if not findings:
+    if not any(member.findings for member in members):
         raise CxrflowError(
             "The dataset has no labelled image. "
             "Put the images in one folder per class, or give a label table with --labels."
         )
-    label, left_out = {}, {}
-    for image in links.ids:
-        if image not in findings:
-            left_out[image] = UNLABELLED
-        elif image in disputed:
-            left_out[image] = CONFLICTING_COPIES
-        elif len(set(findings[image])) > 1:
-            left_out[image] = SEVERAL_FINDINGS
-        else:
-            label[image] = findings[image][0]
-
+    links = link_images(members, copies)
+    label, left_out = single_labels(members, links)
     present = sorted(set(label.values()))
     if len(present) < 2:
         raise _too_few_classes(present, left_out.values())
@@ -78,6 +57,25 @@ def select_cohort(
     return Cohort(ids, labels, tuple(names), left_out, tuple(members), links, np.array(rows))
 
 
+def single_labels(members: Sequence[Member], links: Links) -> tuple[dict[str, str], dict[str, str]]:
+    """The label of each image that has one undisputed finding, and why each other has none."""
+    disputed = {
+        image for images in _conflicts(members, links.ids, links.pictures) for image in images
+    }
+    findings = {member.image_id: member.findings for member in members if member.findings}
+    label, left_out = {}, {}
+    for image in links.ids:
+        if image not in findings:
+            left_out[image] = UNLABELLED
+        elif image in disputed:
+            left_out[image] = CONFLICTING_COPIES
+        elif len(set(findings[image])) > 1:
+            left_out[image] = SEVERAL_FINDINGS
+        else:
+            label[image] = findings[image][0]
+    return label, left_out
+
+
 def conflicting_copies(
     members: Sequence[Member], copies: Sequence[tuple[str, str]]
 ) -> list[list[str]]:
@@ -85,11 +83,12 @@ def conflicting_copies(
 
     A list has a single id when the files that disagree are byte for byte the same.
     """
-    return _conflicts(members, link_images([(member.image_id, None) for member in members], copies))
+    ids = sorted({member.image_id for member in members})
+    return _conflicts(members, ids, number_pictures(ids, copies))
 
 
-def _conflicts(members: Sequence[Member], links: Links) -> list[list[str]]:
-    picture = dict(zip(links.ids, links.pictures.tolist(), strict=True))
+def _conflicts(members: Sequence[Member], ids: list[str], pictures: np.ndarray) -> list[list[str]]:
+    picture = dict(zip(ids, pictures.tolist(), strict=True))
     labelled = [(picture[member.image_id], member) for member in members if member.findings]
     first: dict[int, tuple[str, ...]] = {}
     disputed = {

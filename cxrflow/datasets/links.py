@@ -1,25 +1,29 @@
-"""What ties images together, so that a split keeps them on one side: copies and patients."""
+"""What ties images together, so that they stay on one side: copies, patients, studies."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+
+from cxrflow.datasets.members import Member, owners_of
+from cxrflow.datasets.protocol import Protocol
 
 
 @dataclass(frozen=True)
 class Links:
     """The ties among a dataset's n distinct images, each known by its row in `ids`.
 
-    `pictures` (n,) gives copies one number. `owners` (m, 2) holds (row, patient number) pairs;
-    an image has several when its files name several patients.
+    `pictures` (n,) gives copies one number. `owners` (m, 2) holds (row, owner number) pairs. An
+    owner is a patient or a study, which stands for its patient, and an image may have several.
     """
 
     ids: list[str]
     pictures: np.ndarray
     owners: np.ndarray
 
-    def without_patients(self) -> "Links":
-        return replace(self, owners=self.owners[:0])
+    def under(self, protocol: Protocol) -> "Links":
+        """The ties that a protocol keeps: a split by image keeps only those of copies."""
+        return self if protocol.split_by == "patient" else replace(self, owners=self.owners[:0])
 
     def components(self, counted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The group of each image (n,) and of each pair's patient (m,).
@@ -36,20 +40,28 @@ class Links:
         """The group of each image (n,), with every tie counted."""
         return self.components(np.ones(len(self.ids), bool))[0]
 
+    def ties_to(self, images: Collection[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Masks (n,), each within the next: these images, with their copies, with their groups."""
+        same, groups = np.array([image in images for image in self.ids], bool), self.groups()
+        return same, np.isin(self.pictures, self.pictures[same]), np.isin(groups, groups[same])
 
-def link_images(
-    files: Sequence[tuple[str, str | None]], copies: Sequence[tuple[str, str]]
-) -> Links:
-    """Link (image id, patient id) files. Every numbering follows sorted ids, not input order."""
-    ids = sorted({image for image, _ in files})
+
+def link_images(members: Sequence[Member], copies: Sequence[tuple[str, str]]) -> Links:
+    """Link files. Every numbering follows sorted ids, not input order."""
+    ids = sorted({member.image_id for member in members})
+    row = {image: number for number, image in enumerate(ids)}
+    owned = list(owners_of(members))
+    number = {owner: n for n, owner in enumerate(sorted({owner for _, owner in owned}))}
+    owners = sorted({(row[image], number[owner]) for image, owner in owned})
+    return Links(ids, number_pictures(ids, copies), _pairs(owners))
+
+
+def number_pictures(ids: list[str], copies: Sequence[tuple[str, str]]) -> np.ndarray:
+    """A number (n,) for each of these distinct images, which its copies share."""
     # An image outside the dataset still shows that two inside it are one picture.
     outside = sorted({image for pair in copies for image in pair}.difference(ids))
     row = {image: number for number, image in enumerate(ids + outside)}
-    pictures = _connect(len(row), _pairs([(row[a], row[b]) for a, b in copies]))
-    patients = sorted({patient for _, patient in files if patient})
-    patient_number = {patient: number for number, patient in enumerate(patients)}
-    owners = sorted({(row[image], patient_number[patient]) for image, patient in files if patient})
-    return Links(ids, pictures[: len(ids)], _pairs(owners))
+    return _connect(len(row), _pairs([(row[a], row[b]) for a, b in copies]))[: len(ids)]
 
 
 def _pairs(pairs: list[tuple[int, int]]) -> np.ndarray:

@@ -10,7 +10,9 @@ from cxrflow.errors import CxrflowError
 _PLACEHOLDER = re.compile(
     r"|anon(ymous|ymi[sz]ed)?(patient|id)?|unknown(patient|id)?|unk|none|null|nan?|nil|missing"
     r"|no(id|patientid)|not(available|known|specified)|removed|redacted|deidentified|x{2,}"
-    r"|patient(id)?"
+    r"|patient(id)?|(dummy|placeholder|default|test|fake)(patient)?(id)?|(john|jane)doe|noname"
+    r"|un(defined|specified|identified|available)|not(applicable|provided|given)"
+    r"|empty|blank|hidden|masked|withheld|anonymi[sz]edpatientid"
 )
 
 # Each id is written as that dataset's own tables write it, where they have one.

@@ -61,7 +61,7 @@ def plan_splits(
         raise CxrflowError(
             f"The validation share must be a fraction between 0 and 1, not {needs_validation!r}."
         )
-    links = cohort.links if protocol.split_by == "patient" else cohort.links.without_patients()
+    links = cohort.links.under(protocol)
     cohort = replace(cohort, links=links)
     given = read_given_split(cohort, links.groups(), protocol)
     tickets = tickets_of(cohort.ids)

@@ -1,10 +1,12 @@
 """Gather what the audit's checks need, for the saved fit of a model."""
 
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from cxrflow.datasets.members import owners_of
 from cxrflow.datasets.splits import inner_folds
 from cxrflow.errors import CxrflowError
 from cxrflow.evaluation import audit as checks
@@ -16,7 +18,6 @@ from cxrflow.workflows import datasets, steps
 from cxrflow.workflows.backbones import feature_shape
 from cxrflow.workflows.case import Case
 from cxrflow.workflows.compute import compute_all
-from cxrflow.workflows.facts import Facts
 from cxrflow.workflows.held_out import Tested, seen_images
 from cxrflow.workflows.job import Job
 from cxrflow.workflows.manifest import Manifest
@@ -78,15 +79,25 @@ def _outside_sample(model: Manifest, tested: Tested) -> tuple[list[str], Sample]
 
 
 def _patient_overlap(store: Store, case: Case, seen: list[dict[str, Any]], tested: Tested) -> Check:
-    facts, outside = case.facts, case.outside
-    theirs = Facts.of(store, case.row["dataset"]).patients if outside else facts.patients
+    images, outside = {row["image_id"] for row in seen}, case.outside
+    trained, test = (
+        datasets.members_among(store, ids, datasets.read_entries(store, dataset))
+        for ids, dataset in ((images, case.row["dataset"]), (set(tested.ids), case.dataset))
+    )
+    owners = defaultdict(set)
+    for image, owner in owners_of([*trained, *test]):
+        owners[image].add(owner)
+    shared = {o for i in images for o in owners[i]} & {o for i in tested.ids for o in owners[i]}
+
+    def subject(image: str, label: str) -> Subject:
+        # A study on both sides shows a leak, but one on a single side rules none out.
+        known = (owner for owner in owners[image] if not owner.is_study or owner in shared)
+        return Subject(label, frozenset(map(str, known)))
+
     labels = [tested.outcomes.classes[label] for label in tested.outcomes.truth]
     check = checks.patient_overlap(
-        [Subject(r["label"], theirs.get(r["image_id"], frozenset())) for r in seen if r["label"]],
-        [
-            Subject(label, facts.patients.get(i, frozenset()))
-            for i, label in zip(tested.ids, labels, strict=True)
-        ],
+        [subject(row["image_id"], row["label"]) for row in seen if row["label"]],
+        list(map(subject, tested.ids, labels)),
     )
     if not outside or check.status != "fail":
         return check

@@ -1,11 +1,13 @@
 """Datasets in the store: their names, their files and the copies among them."""
 
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cxrflow.datasets.cohort import Member
-from cxrflow.datasets.links import link_images
+from cxrflow.datasets.links import Links, link_images, number_pictures
+from cxrflow.datasets.members import Member, with_headers
+from cxrflow.datasets.patients import known_patient
 from cxrflow.errors import CxrflowError
 from cxrflow.hashing import fingerprint
 from cxrflow.store import schemas
@@ -48,9 +50,32 @@ def read_entries(store: Store, dataset: str | None) -> list[dict[str, Any]]:
 
 
 def as_members(entries: list[dict[str, Any]]) -> list[Member]:
+    """Stored entries may hold an id that was not known for a placeholder when they were made."""
+    known = {text: known_patient(text) for text in {entry["patient_id"] for entry in entries}}
     return [
-        Member(e["image_id"], tuple(e["findings"]), e["patient_id"], e["part"]) for e in entries
+        Member(e["image_id"], tuple(e["findings"]), known[e["patient_id"]], e["part"])
+        for e in entries
     ]
+
+
+def identified(store: Store, members: Sequence[Member]) -> list[Member]:
+    """The files of one dataset, with the issuers and studies that their headers give."""
+    columns = ["patient_id", "issuer", "study_uid"]
+    headers = store[schemas.IMAGES].find([member.image_id for member in members], columns)
+    return with_headers(members, *(headers[column].to_pylist() for column in columns))
+
+
+def members_among(store: Store, images: set[str], entries: list[dict[str, Any]]) -> list[Member]:
+    """``images`` as identified files of the dataset with ``entries``, which some may have left."""
+    members = as_members(entries)
+    members += map(Member, sorted(images - {member.image_id for member in members}))
+    return [member for member in identified(store, members) if member.image_id in images]
+
+
+def link_members(store: Store, members: Sequence[Member]) -> Links:
+    """Link files that may be of several datasets, with a fresh search for copies."""
+    ids = decoded(store, sorted({member.image_id for member in members}))
+    return link_images(members, copies_among(store, ids))
 
 
 def paths_by_id(entries: list[dict[str, Any]]) -> dict[str, str]:
@@ -65,8 +90,9 @@ def decoded(store: Store, ids: list[str]) -> list[str]:
 
 def pictures_among(store: Store, ids: set[str]) -> dict[str, int]:
     """A number for each image that its copies share."""
-    links = link_images([(i, None) for i in ids], copies_among(store, decoded(store, sorted(ids))))
-    return dict(zip(links.ids, links.pictures.tolist(), strict=True))
+    ordered = sorted(ids)
+    pictures = number_pictures(ordered, copies_among(store, decoded(store, ordered)))
+    return dict(zip(ordered, pictures.tolist(), strict=True))
 
 
 def copies_among(store: Store, ids: list[str]) -> list[tuple[str, str]]:

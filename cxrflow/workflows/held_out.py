@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from cxrflow.datasets import cohort
-from cxrflow.datasets.links import link_images
+from cxrflow.datasets.cohort import single_labels
+from cxrflow.datasets.members import Member, as_seen_from
 from cxrflow.datasets.patients import well_known_patient
 from cxrflow.datasets.spelling import fold
 from cxrflow.errors import CxrflowError
@@ -91,61 +92,45 @@ def unseen_images(
     mapping: Mapping[str, str],
     same_patients: bool,
 ) -> Unseen:
-    """Leave out all that any of the models saw: images, their copies and their patients."""
+    """Leave out all that any of the models saw: images, their copies, patients and studies."""
     entries = datasets.read_entries(store, dataset)
-    members, classes = datasets.as_members(entries), models[0][1].classes
-    label_of = _class_numbers(
-        {m.findings[0] for m in members if len(m.findings) == 1}, classes, mapping
+    members, classes = (
+        datasets.identified(store, datasets.as_members(entries)),
+        models[0][1].classes,
     )
-    seen: set[str] = set()
-    seen_patients: set[str | None] = set()
+    label_of = _class_numbers(
+        {m.findings[0] for m in members if len(set(m.findings)) == 1}, classes, mapping
+    )
+    seen: list[Member] = []
     for row, model in models:
         images = {image["image_id"] for image in seen_images(store, model)}
-        trained = [
-            e for e in datasets.read_entries(store, row["dataset"]) if e["image_id"] in images
-        ]
-        if same_patients or row["dataset"] == dataset:
-            seen_patients |= {entry["patient_id"] for entry in trained}
-        else:
-            # Two sites may both have a patient 123, but a public dataset's file name is one person.
-            seen_patients |= _named_patients(trained) & _named_patients(entries)
-        seen |= images
-    seen_patients.discard(None)
+        theirs = datasets.read_entries(store, row["dataset"])
+        trained = datasets.members_among(store, images, theirs)
+        if not same_patients and row["dataset"] != dataset:
+            # A public dataset's file name is one person everywhere.
+            named = _named_patients([e for e in theirs if e["image_id"] in images])
+            trained = as_seen_from(members, trained, named & _named_patients(entries))
+        seen += trained
 
-    here = {member.image_id for member in members}
-    copies = datasets.copies_among(store, sorted(here | set(datasets.decoded(store, sorted(seen)))))
-    files = [(m.image_id, m.patient_id) for m in members] + [(image, None) for image in seen]
-    links = link_images(files, copies)
-    picture = dict(zip(links.ids, links.pictures.tolist(), strict=True))
-    group = dict(zip(links.ids, links.groups().tolist(), strict=True))
-    seen_pictures = {picture[image] for image in seen}
-    seen_groups = {group[image] for image in seen}
-    seen_groups |= {group[m.image_id] for m in members if m.patient_id in seen_patients}
-    disputed = {image for images in cohort.conflicting_copies(members, copies) for image in images}
-    findings = {member.image_id: member.findings for member in members if member.findings}
-
-    def reason(image: str) -> str | None:
-        found = findings.get(image, ())
-        reasons = {
-            SEEN: image in seen,
-            SEEN_COPY: picture[image] in seen_pictures,
-            SEEN_PATIENT: group[image] in seen_groups,
-            cohort.UNLABELLED: not found,
-            cohort.CONFLICTING_COPIES: image in disputed,
-            cohort.SEVERAL_FINDINGS: len(found) > 1,
-            IGNORED: len(found) == 1 and label_of[found[0]] is None,
-        }
-        return next((text for text, applies in reasons.items() if applies), None)
-
-    verdicts = {image: reason(image) for image in sorted(here)}
-    ids = [image for image, verdict in verdicts.items() if verdict is None]
-    left_out = dict(Counter(verdict for verdict in verdicts.values() if verdict is not None))
+    links = datasets.link_members(store, [*members, *seen])
+    label, unusable = single_labels(members, links)
+    verdicts = {image: IGNORED for image, name in label.items() if label_of[name] is None}
+    verdicts |= unusable
+    ties = zip(
+        (SEEN, SEEN_COPY, SEEN_PATIENT), links.ties_to({m.image_id for m in seen}), strict=True
+    )
+    for reason, tied in reversed(list(ties)):  # The closest tie is the one that is told.
+        verdicts |= dict.fromkeys(compress(links.ids, tied), reason)
+    here = sorted({member.image_id for member in members})
+    ids = [image for image in here if image not in verdicts]
+    left_out = dict(Counter(verdicts[image] for image in here if image in verdicts))
     if not ids:
         counts = "; ".join(f"{count:,} {text}" for text, count in left_out.items())
         raise CxrflowError(
             f"No image of {dataset} is left to test on ({counts}). Use new, labelled data."
         )
-    labels = np.array([label_of[findings[image][0]] for image in ids])
+    labels = np.array([label_of[label[image]] for image in ids])
+    group = dict(zip(links.ids, links.groups().tolist(), strict=True))
     return Unseen(ids, labels, np.array([group[image] for image in ids]), left_out)
 
 

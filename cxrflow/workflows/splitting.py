@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cxrflow.datasets.cohort import Cohort, Member, select_cohort
-from cxrflow.datasets.links import link_images
+from cxrflow.datasets.cohort import Cohort, select_cohort
+from cxrflow.datasets.members import Member, as_seen_from
 from cxrflow.datasets.protocol import Protocol
 from cxrflow.datasets.splits import Fit, SplitPlan, plan_splits
 from cxrflow.errors import CxrflowError
@@ -93,7 +93,7 @@ def make_split(
     inherited: frozenset[str],
 ) -> Split:
     copies = datasets.dataset_copies(store, dataset, members)
-    cohort = select_cohort(members, copies, protocol.classes)
+    cohort = select_cohort(datasets.identified(store, members), copies, protocol.classes)
     key = {"dataset": dataset, "protocol": protocol.key()}
     while True:
         plan = plan_splits(cohort, protocol, _saved_sides(store, dataset, protocol), validation)
@@ -119,15 +119,12 @@ def _saved_sides(store: Store, dataset: str, protocol: Protocol) -> dict[tuple[i
 def _seen(
     store: Store, cohort: Cohort, protocol: Protocol, inherited: frozenset[str]
 ) -> np.ndarray:
-    """A mask over the cohort: images whose copy, or patient, the starting model saw."""
-    by_patient = protocol.split_by == "patient"
-    files = [(m.image_id, m.patient_id if by_patient else None) for m in cohort.members]
-    files += [(image, None) for image in inherited]
-    links = link_images(
-        files, datasets.copies_among(store, datasets.decoded(store, sorted({i for i, _ in files})))
-    )
-    group = dict(zip(links.ids, links.groups().tolist(), strict=True))
-    return np.isin([group[image] for image in cohort.ids], [group[image] for image in inherited])
+    """A mask over the cohort: images whose copy, patient or study the starting model saw."""
+    seen = as_seen_from(cohort.members, datasets.members_among(store, set(inherited), []))
+    links = datasets.link_members(store, [*cohort.members, *seen])
+    *_, tied = links.under(protocol).ties_to(inherited)
+    row = {image: number for number, image in enumerate(links.ids)}
+    return tied[[row[image] for image in cohort.ids]]
 
 
 def _without_seen(plan: SplitPlan, cohort: Cohort, seen: np.ndarray) -> SplitPlan:

@@ -1,6 +1,7 @@
 import pytest
 
-from cxrflow.datasets.cohort import Member, conflicting_copies, select_cohort
+from cxrflow.datasets.cohort import conflicting_copies, select_cohort
+from cxrflow.datasets.members import Member
 from cxrflow.errors import CxrflowError
 
 

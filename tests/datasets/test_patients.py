@@ -24,12 +24,28 @@ def test_public_datasets_name_their_patients(path, patient):
     assert patients.well_known_patient(f"/data/{path}") == patient
 
 
-@pytest.mark.parametrize("text", [None, "", " ", "Anonymous", "ANON", "unknown", "N/A", "-", "000"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        None,
+        "",
+        " ",
+        "Anonymous",
+        "ANON",
+        "unknown",
+        "N/A",
+        "-",
+        "000",
+        "DUMMY",
+        "Dummy_ID",
+        "Test^Patient",
+    ],
+)
 def test_placeholders_are_unknown_patients(text):
     assert patients.header_patient(text) is None
 
 
-@pytest.mark.parametrize("text", ["0", "00123", "ANON17", "患者1"])
+@pytest.mark.parametrize("text", ["0", "00123", "ANON17", "DUMMY17", "患者1"])
 def test_real_ids_are_kept_as_written(text):
     assert patients.known_patient(f" {text} ") == text
 

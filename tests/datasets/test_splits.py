@@ -6,7 +6,8 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from cxrflow.datasets.cohort import Member, select_cohort
+from cxrflow.datasets.cohort import select_cohort
+from cxrflow.datasets.members import Member
 from cxrflow.datasets.protocol import Protocol
 from cxrflow.datasets.splits import BRIDGE, OVER_CAP, STRAY, inner_folds, plan_splits
 from cxrflow.errors import CxrflowError
@@ -21,6 +22,7 @@ PROTOCOLS = [
     Protocol(split_by="image"),
 ]
 every_protocol = pytest.mark.parametrize("protocol", PROTOCOLS, ids=Protocol.key)
+with_and_without_headers = pytest.mark.parametrize("headers", [False, True], ids=["bare", "DICOM"])
 
 
 def split(members, protocol=HOLD_OUT, copies=(), saved=None, validation=None):
@@ -56,7 +58,7 @@ def by_class(images):
     return Counter(image[0] for image in images)
 
 
-def hospital(rng, images=240):
+def hospital(rng, images=240, headers=False):
     """Repeat visits, mixed classes a patient, unknown patients, unlabelled images and copies."""
     members, copies = [], []
     for number in range(images):
@@ -70,16 +72,24 @@ def hospital(rng, images=240):
                 image = original.image_id
             else:
                 copies.append((original.image_id, image))
-        members.append(Member(image, findings, patient, None))
+        issuer = rng.choice([None, "east", "west"]) if headers and patient else None
+        study = rng.choice([None, None, f"1.2.{number // 3}"]) if headers else None
+        members.append(Member(image, findings, patient, None, issuer, study))
     return members, copies
 
 
 def assert_no_leak(fits, left_out, members, copies, protocol):
-    """Follow every chain of copies and patients by brute force, except through a refused bridge."""
+    """Follow every chain of ties by brute force, except through a refused bridge."""
     ties = list(copies)
     if protocol.split_by == "patient":
-        known = [m for m in members if m.patient_id and left_out.get(m.image_id) != BRIDGE]
-        ties += [(m.image_id, m.patient_id) for m in known]
+        known = [m for m in members if left_out.get(m.image_id) != BRIDGE]
+        ties += [(m.image_id, m.study_uid) for m in known if m.study_uid]
+        ties += [
+            (a.image_id, b.image_id)
+            for a, b in combinations(known, 2)
+            if a.patient_id and a.patient_id == b.patient_id
+            if a.issuer == b.issuer or None in (a.issuer, b.issuer)
+        ]
     group = {}
     for a, b in ties:
         joined = group.get(a, {a}) | group.get(b, {b})
@@ -93,9 +103,10 @@ def assert_no_leak(fits, left_out, members, copies, protocol):
 
 @every_protocol
 @pytest.mark.parametrize("seed", range(4))
-def test_no_group_is_on_two_sides_whatever_the_input_order(protocol, seed):
+@with_and_without_headers
+def test_no_group_is_on_two_sides_whatever_the_input_order(protocol, seed, headers):
     rng = random.Random(seed)
-    members, copies = hospital(rng)
+    members, copies = hospital(rng, headers=headers)
     protocol = replace(protocol, seed=seed)
     result = split(members, protocol, copies, validation=0.15)
     assert_no_leak(*result, members, copies, protocol)
@@ -106,9 +117,10 @@ def test_no_group_is_on_two_sides_whatever_the_input_order(protocol, seed):
 
 @every_protocol
 @pytest.mark.parametrize("seed", range(6))
-def test_no_image_changes_sides_and_none_leaks_as_a_dataset_changes(protocol, seed):
+@with_and_without_headers
+def test_no_image_changes_sides_and_none_leaks_as_a_dataset_changes(protocol, seed, headers):
     rng = random.Random(seed)
-    members, copies = hospital(rng, 300)
+    members, copies = hospital(rng, 300, headers)
     saved, history = {}, {}
     for step, size in enumerate([150, 220, 130, 300, 300]):
         if step == 4:
