@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
-from pydicom import Dataset
+from pydicom import Dataset, uid
 from pydicom.multival import MultiValue
 from pydicom.pixels import apply_color_lut
 
@@ -16,7 +16,11 @@ Curve = Callable[[np.ndarray], np.ndarray]
 # and white, and spreads the picture over this many grey levels.
 _LEAST_SHARE_SHOWN = 0.05
 _LEAST_SPREAD = 32
+# But not if it clips this share to one end, and that holds so many times the variation it shows.
+_MUCH_CLIPPED, _MOST_HIDDEN = 0.25, 4
 _PROBE_SIDE = 128
+# Of a detector's linear signal: the share of dead or hot pixels, and the useful dynamic range.
+_OUTLIERS, _DYNAMIC_RANGE = 0.001, 1000
 
 
 def display(samples: np.ndarray, photometric: str, dataset: Dataset) -> np.ndarray:
@@ -27,14 +31,20 @@ def display(samples: np.ndarray, photometric: str, dataset: Dataset) -> np.ndarr
         return to_grey(luma(apply_color_lut(samples, dataset)))
 
     shown = _without_padding(samples, dataset)
-    modality = _modality_curve(dataset)
-    voi = _choose_voi(samples, shown, modality, dataset)
+    step = max(min(samples.shape) // _PROBE_SIDE, 1)
+    probe = samples[::step, ::step].astype(np.float64)
+    probe = probe.ravel() if shown is None else probe[shown[::step, ::step]]
     # MONOCHROME1 files state INVERSE as well, for the same single inversion.
     invert = photometric == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE"
+    if probe.size and _is_linear_signal(dataset):
+        curve = _attenuation_curve(probe, invert, dataset)
+    else:
+        modality = _modality_curve(probe, dataset)
+        voi = _choose_voi(samples, shown, probe, modality, dataset)
 
-    def curve(values: np.ndarray) -> np.ndarray:
-        levels = voi(modality(values))
-        return 255 - levels if invert else levels
+        def curve(values: np.ndarray) -> np.ndarray:
+            levels = voi(modality(values))
+            return 255 - levels if invert else levels
 
     pixels = map_levels(samples, curve)
     return pixels if shown is None else pixels * shown
@@ -51,9 +61,31 @@ def _without_padding(samples: np.ndarray, dataset: Dataset) -> np.ndarray | None
     return (samples < limits.min()) | (samples > limits.max())
 
 
-def _modality_curve(dataset: Dataset) -> Curve:
+def _is_linear_signal(dataset: Dataset) -> bool:
+    """Many processed images still say LIN, so that alone does not tell."""
+    raw = dataset.get("PresentationIntentType") == "FOR PROCESSING"
+    raw |= dataset.get("SOPClassUID") == uid.DigitalXRayImageStorageForProcessing
+    return raw and dataset.get("PixelIntensityRelationship") == "LIN"
+
+
+def _attenuation_curve(probe: np.ndarray, invert: bool, dataset: Dataset) -> Curve:
+    """Levels that follow the negative logarithm of the beam's intensity, as a film's do."""
+    sign = [*_numbers(dataset, "PixelIntensityRelationshipSign"), 0][0] or (1 if invert else -1)
+    magnitude_bits = (dataset.get("BitsStored") or 0) - (dataset.get("PixelRepresentation") == 1)
+    no_beam = 0 if sign > 0 else max(2**magnitude_bits - 1, probe.max())
+    weakest, strongest = np.quantile(sign * (probe - no_beam), [_OUTLIERS, 1 - _OUTLIERS])
+    weakest = max(weakest, strongest / _DYNAMIC_RANGE)
+
+    def curve(values: np.ndarray) -> np.ndarray:
+        intensity = np.maximum(sign * (values - no_beam), weakest)
+        return to_levels(-np.log(intensity), -np.log(strongest), -np.log(weakest))
+
+    return curve
+
+
+def _modality_curve(probe: np.ndarray, dataset: Dataset) -> Curve:
     for item in dataset.get("ModalityLUTSequence") or []:
-        if (table := _table(item, dataset)) is not None:
+        if (table := _table(item, probe, dataset)) is not None:
             return partial(_look_up, *table)
     slope = [*_numbers(dataset, "RescaleSlope"), 1.0][0] or 1.0
     intercept = [*_numbers(dataset, "RescaleIntercept"), 0.0][0]
@@ -61,18 +93,16 @@ def _modality_curve(dataset: Dataset) -> Curve:
 
 
 def _choose_voi(
-    samples: np.ndarray, shown: np.ndarray | None, modality: Curve, dataset: Dataset
+    samples: np.ndarray,
+    shown: np.ndarray | None,
+    probe: np.ndarray,
+    modality: Curve,
+    dataset: Dataset,
 ) -> Curve:
     """The first stored VOI curve that shows the picture, or else a line over its whole range."""
-    step = max(min(samples.shape) // _PROBE_SIDE, 1)
-    probe = samples[::step, ::step]
-    probe = probe if shown is None else probe[shown[::step, ::step]]
-    probe = modality(probe.astype(np.float64))
-    for voi in _stored_vois(dataset):
-        levels = voi(probe)
-        darkest, lightest = extent(levels)
-        between = np.count_nonzero((levels > 0) & (levels < 255))
-        if lightest - darkest >= _LEAST_SPREAD and between >= _LEAST_SHARE_SHOWN * levels.size:
+    values = modality(probe)
+    for voi in _stored_vois(values, dataset):
+        if _shows(voi, values, selective=dataset.get("Modality") == "CT"):
             return voi
 
     # As in the other formats, eight bits are taken to be grey levels already.
@@ -83,10 +113,36 @@ def _choose_voi(
     return partial(to_levels, low=low, high=high)
 
 
-def _stored_vois(dataset: Dataset) -> Iterator[Curve]:
+def _shows(voi: Curve, values: np.ndarray, selective: bool) -> bool:
+    """A curve may clip a plain background, but one left from other data clips the anatomy.
+
+    So does a `selective` one, which is meant to show a single tissue.
+    """
+    levels = voi(values)
+    darkest, lightest = extent(levels)
+    below, above = (levels == end for end in voi(np.array([-1e15, 1e15])))
+    between = values[~(below | above)]
+    if lightest - darkest < _LEAST_SPREAD or between.size < _LEAST_SHARE_SHOWN * values.size:
+        return False
+    return selective or not any(
+        end.mean() >= _MUCH_CLIPPED and _variation(values[end]) > _MOST_HIDDEN * _variation(between)
+        for end in (below, above)
+    )
+
+
+def _variation(values: np.ndarray) -> float:
+    """Area times interquartile range, to which markers and noise add little."""
+    return values.size * float(np.ptp(np.quantile(values, [0.25, 0.75])))
+
+
+def _stored_vois(values: np.ndarray, dataset: Dataset) -> Iterator[Curve]:
     for item in dataset.get("VOILUTSequence") or []:
-        if (table := _table(item, dataset)) is not None:
+        if (table := _table(item, values, dataset)) is not None:
             first, entries = table
+            bits = [*item.LUTDescriptor, 0][2]
+            if bits <= 16 and entries.max() < 2**bits:
+                yield partial(_look_up, first, to_levels(entries, 0, 2**bits - 1))
+            # For a table that misstates its bits, as 16 over entries of 12 often does.
             yield partial(_look_up, first, to_levels(entries, *extent(entries)))
     function = dataset.get("VOILUTFunction")
     centres, widths = _numbers(dataset, "WindowCenter"), _numbers(dataset, "WindowWidth")
@@ -102,17 +158,19 @@ def _window(centre: float, width: float, function: str | None, values: np.ndarra
     return to_levels(values, low, low + width - (function != "LINEAR_EXACT"))
 
 
-def _table(item: Dataset, dataset: Dataset) -> tuple[float, np.ndarray] | None:
-    """The first input value and the entries of a lookup table, or None if it is blank."""
+def _table(item: Dataset, values: np.ndarray, dataset: Dataset) -> tuple[float, np.ndarray] | None:
+    """The first input value and the entries of a lookup table for `values`, or None if blank."""
     descriptor, data = item.get("LUTDescriptor"), item.get("LUTData")
     if not descriptor or not data:
         return None
-    count, first = descriptor[0] % (1 << 16) or 1 << 16, descriptor[1]
+    count, first = descriptor[0] % (1 << 16) or 1 << 16, descriptor[1] % (1 << 16)
     if isinstance(data, bytes):
         order = "<" if dataset.original_encoding[1] else ">"
         data = np.frombuffer(data, "u1" if len(data) < 2 * count else f"{order}u2")
-    if first >= 1 << 15 and dataset.get("PixelRepresentation") == 1:
-        first -= 1 << 16
+    if first >= 1 << 15:
+        # Implicit VR does not say whether it is signed, and writers of explicit VR get it wrong.
+        readings = (first - (1 << 16), first)
+        first = max(readings, key=lambda at: np.sum((values >= at) & (values < at + count)))
     return first, np.array(data, np.float64, ndmin=1)[:count]
 
 

@@ -4,7 +4,9 @@ imagecodecs is called directly: registering it as a pydicom plugin would change 
 program's own pydicom reads files.
 """
 
+import math
 import struct
+from contextlib import suppress
 
 import imagecodecs
 import numpy as np
@@ -15,7 +17,7 @@ from pydicom.pixels import pixel_array
 from cxrflow.imaging.jpeg import check_jpeg
 from cxrflow.imaging.refusals import RefusedImage, check_frames, check_shape, truncated
 
-_JPEG_2000_START = b"\xff\x4f\xff\x51"
+_JPEG_2000_START, _JPEG_2000_DATA, _JPEG_2000_END = b"\xff\x4f\xff\x51", b"\xff\x93", b"\xff\xd9"
 
 
 def read_samples(dataset: Dataset) -> tuple[np.ndarray, str]:
@@ -41,8 +43,6 @@ def read_samples(dataset: Dataset) -> tuple[np.ndarray, str]:
         raise RefusedImage(f"unreadable: {name} is not supported; export it uncompressed")
 
     shape = (dataset.Rows, dataset.Columns)
-    if samples.shape == (3, *shape):
-        samples = np.moveaxis(samples, 0, -1)
     if samples.shape not in (shape, (*shape, 3)):
         raise RefusedImage("unreadable: the pixel data is not of the size that the header gives")
     return samples, photometric
@@ -76,9 +76,19 @@ def _run_length(dataset: Dataset) -> np.ndarray:
     bounds = [63, *offsets[:count], len(frame)]
     if count != shape[0] * dtype.itemsize or bounds != sorted(set(bounds)):
         raise RefusedImage("unreadable: the table of RLE segments is damaged")
-    planes = imagecodecs.dicomrle_decode(frame, dtype)
-    samples = np.frombuffer(planes, dtype).reshape(shape if shape[0] > 1 else shape[1:])
-    return _stored_bits(samples, dataset)
+    planes = _unpack_runs(frame, dtype, math.prod(shape) * dtype.itemsize)
+    samples = _stored_bits(np.frombuffer(planes, dtype).reshape(shape), dataset)
+    return np.moveaxis(samples, 0, -1) if shape[0] > 1 else samples[0]
+
+
+def _unpack_runs(frame: bytes, dtype: np.dtype, size: int) -> bytes:
+    """Zeros may pad a frame, but it has no end marker, and the first few of them may be data."""
+    zeros = len(frame.rstrip(b"\0"))
+    for end in (len(frame), *range(zeros, min(zeros + 4, len(frame)))):
+        with suppress(imagecodecs.DicomrleError):
+            if len(planes := imagecodecs.dicomrle_decode(frame[:end], dtype)) == size:
+                return bytes(planes)
+    raise RefusedImage("unreadable: the RLE data is not of the size that the header gives")
 
 
 def _jpeg(frame: bytes, photometric: str) -> tuple[np.ndarray, str]:
@@ -95,9 +105,11 @@ def _jpeg_2000(frame: bytes) -> np.ndarray:
     start = frame.index(_JPEG_2000_START)  # some writers wrap the stream in a JP2 container
     width, height, channels = struct.unpack_from(">II24xH", frame, start + 8)
     check_shape(height, width, channels=channels)
-    if b"\xff\xd9" not in frame[-8:]:
+    # Padding may follow the end marker. Its bytes can occur in a header, but not in a tile's data.
+    end = frame.find(_JPEG_2000_END, frame.rfind(_JPEG_2000_DATA))
+    if end < 0:
         raise truncated()
-    return imagecodecs.jpeg2k_decode(frame[start:], numthreads=1)
+    return imagecodecs.jpeg2k_decode(frame[start : end + 2], numthreads=1, planar=False)
 
 
 def _with_sign(samples: np.ndarray, dataset: Dataset) -> np.ndarray:

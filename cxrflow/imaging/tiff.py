@@ -18,6 +18,7 @@ _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
 _REDUCED_OR_MASK = 0b101
 _JPEG = (6, 7)
 _MIRRORED_AS: dict[object, int] = {5: 1, 6: 2, 7: 3, 8: 4}
+_SEPARATE = 2
 _MAX_PAGES = 1000
 _PLACES = (tags.STRIPOFFSETS, tags.TILEOFFSETS, tags.STRIPBYTECOUNTS, tags.TILEBYTECOUNTS)
 _NEEDED = (*_PLACES, tags.BITSPERSAMPLE, tags.SAMPLEFORMAT, tags.COLORMAP, tags.JPEGTABLES)
@@ -36,7 +37,7 @@ def decode_tiff(data: bytes) -> Decoded:
     _check_whole(page, len(data))
 
     samples = tiff_decode(data, index=index)
-    if samples.ndim == 3 and samples.shape[:2] != (height, width):  # a plane for each channel
+    if samples.ndim == 3 and _in_planes(page, samples):
         samples = np.moveaxis(samples, 0, -1)
     if samples.shape[:2] != (height, width) or samples.dtype.kind not in "buif":
         raise RefusedImage("unreadable: the TIFF's samples are not one plain picture")
@@ -64,6 +65,13 @@ def _pages(data: bytes) -> list[Page]:
             raise truncated()
         pages[offset], offset = page, page.next
     return list(pages.values())
+
+
+def _in_planes(page: Page, samples: np.ndarray) -> bool:
+    """Whether the channels come first. libtiff interleaves those that it renders."""
+    if len(set(samples.shape)) > 1:
+        return samples.shape[:2] != (page[tags.IMAGELENGTH], page[tags.IMAGEWIDTH])
+    return page.get(tags.PLANAR_CONFIGURATION) == _SEPARATE
 
 
 def _area(page: Page) -> int:

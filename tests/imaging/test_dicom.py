@@ -1,9 +1,12 @@
+import io
 import zlib
+from functools import partial
 
 import imagecodecs
 import numpy as np
 import pytest
-from pydicom import Dataset, uid
+from pydicom import Dataset, dcmread, uid
+from pydicom.encaps import generate_frames
 
 from cxrflow.imaging.decoding import RefusedImage, decode, read_image
 from cxrflow.imaging.formats import TAGS
@@ -99,3 +102,49 @@ def test_one_real_leg_reads_alike_in_four_compressions(real_data):
     for leg in legs:
         assert leg[280:320, 190:210].mean() > leg[280:320, 110:130].mean() + 80
         assert np.abs(leg.astype(int) - legs[0]).mean() < 1
+
+
+LOSSLESS = {
+    uid.JPEG2000Lossless: partial(imagecodecs.jpeg2k_encode, codecformat="j2k", reversible=True),
+    uid.JPEG2000: partial(imagecodecs.jpeg2k_encode, codecformat="jp2", reversible=True),
+    uid.HTJ2KLossless: partial(imagecodecs.htj2k_encode, reversible=True),
+    uid.JPEGLSLossless: imagecodecs.jpegls_encode,
+    uid.JPEGLosslessSV1: partial(imagecodecs.jpeg8_encode, lossless=True, predictor=1),
+}
+
+
+@pytest.mark.parametrize("padding", [bytes(16), bytes(5001), b"\xff" * 32, b"padding " * 4])
+@pytest.mark.parametrize("syntax", LOSSLESS)
+def test_a_whole_frame_may_be_padded_and_a_cut_one_may_not(dicom, picture, cause, syntax, padding):
+    frame = LOSSLESS[syntax](picture)
+    np.testing.assert_array_equal(decode(dicom(picture, syntax, frame + padding)).pixels, picture)
+    assert cause(dicom(picture, syntax, frame[:-40] + padding)) == "truncated"
+
+
+@pytest.mark.parametrize("zeros", [2, 16, 5000])
+def test_zeros_after_a_run_length_frame_are_ignored(dicom, deep, picture, zeros):
+    [frame] = generate_frames(dcmread(io.BytesIO(dicom(deep, uid.RLELossless))).PixelData)
+    pixels = decode(dicom(deep, uid.RLELossless, frame + bytes(zeros))).pixels
+    np.testing.assert_array_equal(pixels, picture)
+
+
+def test_an_end_marker_in_a_jpeg_2000_comment_is_not_the_end(dicom, picture, saved, cause):
+    frame = saved(picture, "JPEG2000", no_jp2=True, comment=b"ab").replace(b"ab", b"\xff\xd9", 1)
+    assert cause(dicom(picture, uid.JPEG2000Lossless, frame[:-40] + bytes(40))) == "truncated"
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (3, 5), (5, 3), (6, 7)])
+def test_three_rows_or_columns_are_not_taken_for_channels(dicom, saved, shape):
+    rgb = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
+    planes = np.moveaxis(rgb, -1, 0).copy()
+    files = [
+        dicom(rgb),
+        dicom(rgb, PlanarConfiguration=1, PixelData=planes.tobytes()),
+        dicom(rgb, uid.RLELossless),
+        dicom(rgb, uid.JPEG2000Lossless, saved(rgb, "JPEG2000", no_jp2=True)),
+        dicom(rgb, uid.JPEGLSLossless, imagecodecs.jpegls_encode(rgb)),
+        saved(rgb, "TIFF"),
+        imagecodecs.tiff_encode(planes, photometric="rgb", planarconfig="separate"),
+    ]
+    expected = decode(saved(rgb, "PNG")).pixels.tolist()
+    assert [decode(file).pixels.tolist() for file in files] == [expected] * len(files)
