@@ -7,14 +7,17 @@ from pathlib import Path
 import numpy as np
 from PIL.Image import DecompressionBombError
 
-from cxrflow.imaging.formats import HEAD_BYTES, format_of
+from cxrflow.imaging.formats import HEAD_BYTES, MAX_PIXELS, format_of
 from cxrflow.imaging.grey import Decoded
 from cxrflow.imaging.pictures import decode_bmp, decode_jpeg, decode_webp
 from cxrflow.imaging.png import decode_png
 from cxrflow.imaging.quiet import quiet
-from cxrflow.imaging.refusals import RefusedImage, check_file_size
+from cxrflow.imaging.refusals import OUT_OF_MEMORY, RefusedImage, check_file_size
 
 __all__ = ["Decoded", "RefusedImage", "decode", "read_image"]
+
+
+_MOST_WORKING_BYTES = 16 * MAX_PIXELS
 
 
 def _decode_dicom(data: bytes) -> Decoded:
@@ -40,7 +43,10 @@ _DECODERS = {
 
 
 def decode(data: bytes) -> Decoded:
-    """Decode a file's bytes, or raise RefusedImage. Any number of threads may call this at once."""
+    """Decode a file's bytes. Any number of threads may call this at once.
+
+    RefusedImage is a fact about the bytes. What may pass, such as MemoryError, is left as it is.
+    """
     if not data:
         raise RefusedImage("empty: the file has no bytes")
     check_file_size(len(data))
@@ -50,11 +56,14 @@ def decode(data: bytes) -> Decoded:
     try:
         with quiet(), np.errstate(all="ignore"):
             decoded = _DECODERS[found](data)
-    except (RefusedImage, ImportError):  # a broken installation is no fault of the file
+    except (RefusedImage, ImportError, MemoryError):
         raise
     except DecompressionBombError:
         raise RefusedImage("too large: more pixels than Pillow's MAX_IMAGE_PIXELS allows") from None
     except Exception as error:
+        if isinstance(error, OSError) and error.errno:  # Pillow's own OSErrors have no number.
+            raise
+        _require_memory()
         # Damage surfaces as almost any exception, and its text may quote a patient's details.
         raise RefusedImage(
             f"unreadable: the {found} data is damaged or of a kind that is not supported "
@@ -66,6 +75,17 @@ def decode(data: bytes) -> Decoded:
     return replace(decoded, pixels=pixels)
 
 
+def _require_memory() -> None:
+    """Codecs report a failed allocation as damage, so they are believed only with room to spare.
+
+    The pages are never touched, so this uses none.
+    """
+    try:
+        np.empty(_MOST_WORKING_BYTES, np.uint8)
+    except MemoryError:
+        raise MemoryError("decoding failed with little memory to spare") from None
+
+
 def read_image(path: str | os.PathLike[str]) -> np.ndarray:
     """The picture in a file as uint8 (height, width): upright, bone white, full size."""
     try:
@@ -73,5 +93,7 @@ def read_image(path: str | os.PathLike[str]) -> np.ndarray:
         return decode(Path(path).read_bytes()).pixels
     except OSError as error:
         raise RefusedImage(f"unreadable: {error.strerror} ({path})") from None
+    except MemoryError:
+        raise RefusedImage(f"unreadable: {OUT_OF_MEMORY} ({path})") from None
     except RefusedImage as refusal:
         raise RefusedImage(f"{refusal} ({path})") from None

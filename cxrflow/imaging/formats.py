@@ -1,8 +1,8 @@
 """Which files are images, and the versions and limits of decoding. Standard library only."""
 
-# Raise this when a file that was refused might now be read.
-DECODER_VERSION = 1
-# Raise this when a file that was read would now give other pixels, at any size.
+# Raise this with any fix to decoding, and list what it can change in `workflows/outdated.py`.
+DECODER_VERSION = 2
+# Raise this only when every image gets other pixels, as from a new filter. It retires all models.
 PREPROCESSING_VERSION = 1
 
 TAGS: tuple[str, ...] = (

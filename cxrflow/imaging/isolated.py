@@ -20,7 +20,7 @@ import numpy as np
 
 from cxrflow.errors import CxrflowError
 from cxrflow.hashing import content_hash
-from cxrflow.imaging.refusals import RefusedImage
+from cxrflow.imaging.refusals import OUT_OF_MEMORY, RefusedImage
 
 _SECONDS_PER_FILE = 300
 _SERVE = "import sys; from cxrflow.imaging.isolated import _serve; _serve(int(sys.argv[1]))"
@@ -45,8 +45,11 @@ class Decoders:
             self._idle.put(_Process())
 
     def decode(self, file: Path | bytes, image_id: str, sides: Sequence[int]) -> Resized:
-        """A file's picture at each side. OSError if it is gone or changed; else RefusedImage."""
-        # One death may be an accident, such as the kernel short of memory. Two are the file's.
+        """A file's picture at each side, or RefusedImage for a fact about its bytes.
+
+        OSError is for what may pass: the file is gone or changed, or its decoder failed to run.
+        """
+        # One death may be an accident, such as the kernel short of memory.
         for attempt in range(2):
             # A helper reads a local file itself, but a stalled disk must not count as both.
             if attempt and isinstance(file, Path):
@@ -65,7 +68,7 @@ class Decoders:
             if "broken" in reply:
                 raise CxrflowError(f"A decoder is missing ({reply['broken']}). Reinstall cxrflow.")
             return Resized(reply, pixels)
-        raise RefusedImage("unreadable: the file crashes or hangs the decoder; export it again")
+        raise OSError("the decoder crashes or hangs on it; if that lasts, export the file again")
 
     def _take(self) -> "_Process":
         """An idle process, but never one that a fork inherited: two askers would mix replies."""
@@ -149,14 +152,16 @@ def _serve(descriptor: int) -> None:
             if content_hash(data) != request["image_id"]:
                 raise OSError("the file has changed since it was listed")
             image = decode(data)
+            resized = [resize(image.pixels, side).tobytes() for side in request["sides"]]
         except RefusedImage as error:
             _send(pipe, {"refused": str(error)})
         except ImportError as error:
             _send(pipe, {"broken": str(error)})
+        except MemoryError:
+            _send(pipe, {"lost": OUT_OF_MEMORY})
         except OSError as error:
             _send(pipe, {"lost": error.strerror or str(error)})
         else:
             height, width = image.pixels.shape
             facts = {"width": width, "height": height, "format": image.format}
-            resized = [resize(image.pixels, side).tobytes() for side in request["sides"]]
             _send(pipe, facts | {"bit_depth": image.bit_depth} | image.tags, *resized)

@@ -3,6 +3,8 @@
 from cxrflow.errors import CxrflowError
 from cxrflow.imaging.formats import MAX_FILE_BYTES, MAX_PIXELS, MAX_SIDE
 
+OUT_OF_MEMORY = "decoding failed with memory short; free some, or raise the limit, and try again"
+
 
 class RefusedImage(CxrflowError):
     """A file that gives no usable picture.

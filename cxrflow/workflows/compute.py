@@ -1,9 +1,12 @@
 """The loop behind every job: find what is pending, run the stage over it, merge the rows."""
 
+import errno
+import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +14,9 @@ import pyarrow.compute as pc
 
 from cxrflow.errors import CxrflowError
 from cxrflow.hardware import usable_cores
-from cxrflow.imaging.formats import DECODER_VERSION, PREPROCESSING_VERSION
-from cxrflow.locations import is_file
-from cxrflow.store import schemas
+from cxrflow.locations import is_file, is_remote
 from cxrflow.store.schemas import TableSpec
-from cxrflow.workflows import steps
+from cxrflow.workflows import outdated, steps
 from cxrflow.workflows.job import Job
 from cxrflow.workflows.stage import OUTCOMES, StagePlan, outcomes, work_batch
 from cxrflow.workflows.steps import Step
@@ -28,6 +29,9 @@ _COMMIT_ROWS, _COMMIT_BYTES, _COMMIT_SECONDS = 1_000, 256 << 20, 10
 
 RAY_WORTH_PASSES = 20_000
 """Network passes from which Ray's start-up is a small share of a job."""
+
+_Commit = Callable[[Mapping[str, pa.Table]], None]
+"""Stores a stage's rows, which it gets by table name."""
 
 
 @dataclass(frozen=True)
@@ -42,34 +46,31 @@ def compute(job: Job, paths: Mapping[str, str], wanted: Sequence[Step], title: s
     """Store the missing rows of ``wanted`` for the image ids in ``paths``.
 
     Steps that are needed but not wanted are computed on the way and dropped, except that an
-    image which has to be decoded anyway leaves its pixels at the kept size.
+    image which has to be decoded anyway leaves its pixels at the kept size. Images that an older
+    decoder may have misread are decoded again first, and if their pixels change, all models get
+    new rows for them. Where such a file cannot be read, its stored rows serve.
     """
     ids = pa.array(list(paths), pa.string())
-    pending, refused = _pending(job, ids, [steps.IMAGES, *wanted])
-    if not pending:
-        return Work([], refused)
-    batches = _batches(ids, pa.array(list(paths.values()), pa.string()), pending)
-    passes = sum(int(mask.sum()) for step, mask in pending.items() if step.is_network)
-    engine = job.engines.pick(large=passes >= RAY_WORTH_PASSES)
-    to_decode = (paths[ids[mask.argmax()].as_py()] for s, mask in pending.items() if s.load is None)
-    witness = next(filter(is_file, to_decode), None)
+    known = outdated.verdicts(job.store, ids)
+    older = {image: paths[image] for image in ids.filter(known["outdated"]).to_pylist()}
+    unread = dict.fromkeys(older, f"unreadable: {os.strerror(errno.ENOENT)}")
+    served = []
+    if there := {image: path for image, path in older.items() if is_remote(path) or is_file(path)}:
+        served = outdated.served(job.store, list(there))
+        unread |= _decode_again(job, there).refused
+        known = outdated.verdicts(job.store, ids)
+
+    pending, refused = _pending(job, ids, [steps.IMAGES, *wanted], known, unread)
     kept = frozenset([*wanted, *[steps.pixels()] * job.execution.pixels])
-    plan = StagePlan(job.store, job.execution, tuple(pending), kept, witness, warm=job.warm)
-    commits = _Commits(job, [schemas.FILES, *(s.table for s in [steps.IMAGES, *pending])])
-    wants_gpu = any(step.uses_torch for step in pending)
-    computed = []
-    with (
-        job.progress.count(title, sum(map(len, batches)), "images") as advance,
-        single_threaded(list(pending)) if engine.name == "inline" else nullcontext(),
-        closing(commits),
-    ):
-        for rows in engine.map(plan, batches, wants_gpu=wants_gpu):
-            commits.add(rows)
-            done = outcomes(rows)
-            computed += [image for image, error in done if error is None]
-            refused |= {image: error for image, error in done if error is not None}
-            advance(len(done))
-    commits.tidy()
+    work = _run(job, paths, pending, kept, title, partial(_commit, job, list(pending)))
+    computed, refused = work.computed, refused | work.refused
+
+    left = set(ids.filter(known["outdated"]).to_pylist())
+    if left and outdated.drop_overtaken(job.store, sorted(left), pending):
+        again = compute(job, paths, wanted, title)
+        computed, refused = list({*computed, *again.computed} - {*again.refused}), again.refused
+    for other, images in served:
+        compute(job, {i: paths[i] for i in images if i not in left}, other, "Computing again")
     return Work(computed, refused)
 
 
@@ -79,19 +80,60 @@ def compute_all(job: Job, paths: Mapping[str, str], wanted: Sequence[Step], titl
         image, cause = next(iter(refused.items()))
         raise CxrflowError(
             f"{len(refused):,} of the dataset's files can no longer be read, such as "
-            f"{paths[image]} ({cause}). Run `cxrflow ingest` on its source again."
+            f"{paths[image]} ({cause}). "
+            "Repeat the command once they can be, or run `cxrflow ingest` on their source again."
         )
 
 
+def _decode_again(job: Job, paths: Mapping[str, str]) -> Work:
+    pending = dict.fromkeys([steps.IMAGES, steps.pixels()], np.ones(len(paths), bool))
+    commit = partial(outdated.replace_outdated, job.store, keep_pixels=job.execution.pixels)
+    return _run(job, paths, pending, frozenset(pending), "Decoding again", commit)
+
+
+def _run(
+    job: Job,
+    paths: Mapping[str, str],
+    pending: Mapping[Step, np.ndarray],
+    kept: frozenset[Step],
+    title: str,
+    commit: _Commit,
+) -> Work:
+    """Run each step over its mask of ``paths``."""
+    if not pending:
+        return Work([], {})
+    ids = pa.array(list(paths), pa.string())
+    batches = _batches(ids, pa.array(list(paths.values()), pa.string()), pending)
+    passes = sum(int(mask.sum()) for step, mask in pending.items() if step.is_network)
+    engine = job.engines.pick(large=passes >= RAY_WORTH_PASSES)
+    to_decode = (paths[ids[mask.argmax()].as_py()] for s, mask in pending.items() if s.load is None)
+    witness = next(filter(is_file, to_decode), None)
+    plan = StagePlan(job.store, job.execution, tuple(pending), kept, witness, warm=job.warm)
+    wants_gpu = any(step.uses_torch for step in pending)
+    computed: list[str] = []
+    refused: dict[str, str] = {}
+    with (
+        job.progress.count(title, sum(map(len, batches)), "images") as advance,
+        single_threaded(list(pending)) if engine.name == "inline" else nullcontext(),
+        closing(_Commits(commit)) as commits,
+    ):
+        for rows in engine.map(plan, batches, wants_gpu=wants_gpu):
+            commits.add(rows)
+            done = outcomes(rows)
+            computed += [image for image, error in done if error is None]
+            refused |= {image: error for image, error in done if error is not None}
+            advance(len(done))
+    for step in dict.fromkeys([steps.IMAGES, *pending]):
+        job.store[step.table].tidy()
+    return Work(computed, refused)
+
+
 def _pending(
-    job: Job, ids: pa.Array, wanted: Sequence[Step]
+    job: Job, ids: pa.Array, wanted: Sequence[Step], known: pa.Table, unread: Mapping[str, str]
 ) -> tuple[dict[Step, np.ndarray], dict[str, str]]:
     """A mask over ``ids`` for each step that has work, inputs first; and the known refusals."""
-    images = job.store[schemas.IMAGES].find(ids, ["error", "decoder", "preprocessing"])
-    decoded = _equal(images["decoder"], DECODER_VERSION)
-    decoded &= _equal(images["preprocessing"], PREPROCESSING_VERSION)
-    usable = ~(decoded & images["error"].is_valid().to_numpy())
-    errors = images["error"].filter(~usable).to_pylist()
+    decoded, usable = known["known"].to_numpy(), known["error"].is_null().to_numpy()
+    errors = known["error"].filter(~usable).to_pylist()
     refused = dict(zip(ids.filter(~usable).to_pylist(), errors, strict=True))
 
     ordered = steps.in_order(wanted)
@@ -104,8 +146,13 @@ def _pending(
             mask[mask] = ~_stored(job, step, ids.filter(mask))
         for source in step.inputs:
             needed[source] |= mask
+    decoding = np.logical_or.reduce([mask for s, mask in needed.items() if s.load is None])
+    # An image that is still outdated has only its stored rows: new pixels would mix with them.
+    if (stuck := decoding & known["outdated"].to_numpy()).any():
+        refused |= {image: unread[image] for image in ids.filter(stuck).to_pylist()}
+        for mask in (decoding, *needed.values()):
+            mask &= ~stuck
     if job.execution.pixels:
-        decoding = np.logical_or.reduce([mask for s, mask in needed.items() if s.load is None])
         decoding[decoding] = ~_stored(job, steps.pixels(), ids.filter(decoding))
         needed[steps.pixels()] = decoding
     return {step: mask for step, mask in needed.items() if mask.any()}, refused
@@ -153,12 +200,20 @@ def _batch_size(images: int) -> int:
     return BATCH_IMAGES * min(4, 1 + images // _IMAGES_PER_LARGER_BATCH)
 
 
-class _Commits:
-    """Gathers results and merges them a table at a time, inputs before what derives from them."""
+def _commit(job: Job, pending: Sequence[Step], rows: Mapping[str, pa.Table]) -> None:
+    """Merge a table at a time, inputs before what derives from them."""
+    for step in pending:
+        if step.name in rows:
+            table = job.store[step.table]
+            mutable = step == steps.IMAGES or _replaces(job, step.table)
+            (table.upsert if mutable else table.insert)(rows[step.name])
 
-    def __init__(self, job: Job, tables: Sequence[TableSpec]) -> None:
-        self._job = job
-        self._tables = {table.name: table for table in tables}
+
+class _Commits:
+    """Gathers results until they are worth a commit."""
+
+    def __init__(self, commit: _Commit) -> None:
+        self._commit = commit
         self._waiting: list[Mapping[str, pa.Table]] = []
         self._rows = self._bytes = 0
         self._since = time.monotonic()
@@ -174,14 +229,7 @@ class _Commits:
     def close(self) -> None:
         """Commit what is waiting."""
         waiting, self._waiting = self._waiting, []
-        for name, spec in self._tables.items():
-            if parts := [rows[name] for rows in waiting if name in rows]:
-                table = self._job.store[spec]
-                mutable = spec in (schemas.FILES, schemas.IMAGES) or _replaces(self._job, spec)
-                (table.upsert if mutable else table.insert)(pa.concat_tables(parts))
+        if names := {name for rows in waiting for name in rows}:
+            self._commit({n: pa.concat_tables(r[n] for r in waiting if n in r) for n in names})
         self._rows = self._bytes = 0
         self._since = time.monotonic()
-
-    def tidy(self) -> None:
-        for spec in self._tables.values():
-            self._job.store[spec].tidy()

@@ -7,7 +7,6 @@ import pyarrow as pa
 
 from cxrflow.errors import CxrflowError
 from cxrflow.locations import Location
-from cxrflow.nets.specs import Tap
 from cxrflow.store import schemas
 from cxrflow.store.directory import Store
 from cxrflow.store.feature_sets import feature_sets
@@ -68,11 +67,10 @@ def similar(
 class _FeatureSet:
     name: str
     table_name: str
-    length: int
 
 
 def _feature_set(store: Store, name: str | None) -> _FeatureSet:
-    rows = feature_sets(store).select(["name", "table_name", "length"]).to_pylist()
+    rows = feature_sets(store).select(["name", "table_name"]).to_pylist()
     known = {row["name"]: _FeatureSet(**row) for row in rows}
     if not known:
         raise CxrflowError(
@@ -102,7 +100,7 @@ def _meeting(store: Store, where: str) -> pa.ChunkedArray:
 
 def _vector(subject: Subject, chosen: _FeatureSet, execution: Execution) -> np.ndarray:
     table = subject.store.stored_table(chosen.table_name)
-    if table is not None and (row := table.row(image_id=subject.image_id)):
+    if table is not None and not subject.is_stale and (row := table.row(image_id=subject.image_id)):
         return np.array(row["vector"], np.float32)
     step = _step(subject.store, chosen)
     if step.name != chosen.table_name:
@@ -115,6 +113,6 @@ def _vector(subject: Subject, chosen: _FeatureSet, execution: Execution) -> np.n
 
 def _step(store: Store, chosen: _FeatureSet) -> steps.Step:
     if extracted := store[schemas.FEATURE_SETS].row(name=chosen.name):
-        return steps.features(extracted["weights"], Tap(), extracted["size"], (chosen.length,))
+        return steps.extracted(store, extracted)
     model, _, member = chosen.name.rpartition("/")
     return Manifest.load(store, find_model(store, model)["manifest"]).vectors(member)

@@ -16,7 +16,7 @@ from cxrflow.errors import CxrflowError
 from cxrflow.hardware import keep_freed_memory
 from cxrflow.imaging.formats import DECODER_VERSION, PREPROCESSING_VERSION
 from cxrflow.imaging.isolated import Decoders
-from cxrflow.imaging.refusals import RefusedImage
+from cxrflow.imaging.refusals import OUT_OF_MEMORY, RefusedImage
 from cxrflow.store import schemas
 from cxrflow.store.arrays import to_column
 from cxrflow.store.directory import Store
@@ -110,14 +110,12 @@ class _Stage:
         pending = [self.steps[name] for name in batch["steps"][0].as_py().split()]
         ids = batch["image_id"].to_pylist()
         rows: dict[Step, pa.Table] = {}
-        out = {}
         errors: dict[str, str] = {}
         if from_file := [step for step in pending if step.load is None]:
             sizes = [step for step in from_file if step != steps.IMAGES]
-            rows, lost, errors = _decode(self.decoders, ids, batch["path"].to_pylist(), sizes)
-            out[schemas.FILES.name] = lost
+            rows, errors = _decode(self.decoders, ids, batch["path"].to_pylist(), sizes)
         error = pa.array([errors.get(image) for image in ids], pa.string())
-        out[OUTCOMES] = batch.select(["image_id"]).append_column("error", error)
+        out = {OUTCOMES: batch.select(["image_id"]).append_column("error", error)}
         if ids := [image for image in ids if image not in errors]:
             for step in pending:
                 if step.load is not None:
@@ -160,13 +158,13 @@ def _inherited(inputs: list[pa.Table]) -> pa.ChunkedArray:
 
 def _decode(
     decoders: Decoders, ids: list[str], paths: list[str], sizes: list[Step]
-) -> tuple[dict[Step, pa.Table], pa.Table, dict[str, str]]:
-    """The rows of each step, ``files`` rows for files that are gone, and the errors by id."""
+) -> tuple[dict[Step, pa.Table], dict[str, str]]:
+    """The rows of each step, and the errors by id. An error that may pass gets no row."""
     from cxrflow.imaging.signature import signature
 
     sides = sorted({steps.KEPT_SIZE, *(step.column.shape[0] for step in sizes)})
     resized: dict[int, list[np.ndarray]] = {side: [] for side in sides}
-    decoded, images, lost, errors = [], [], [], {}
+    decoded, images, errors = [], [], {}
     for image_id, path in zip(ids, paths, strict=True):
         row: dict[str, Any] = {
             "image_id": image_id,
@@ -178,7 +176,9 @@ def _decode(
             image = decoders.decode(file, image_id, sides)
         except OSError as error:
             errors[image_id] = f"unreadable: {error.strerror or error}"
-            lost.append({"path": path, "error": errors[image_id]})
+            continue
+        except MemoryError:
+            errors[image_id] = f"unreadable: {OUT_OF_MEMORY}"
             continue
         except RefusedImage as error:
             errors[image_id] = str(error)
@@ -194,4 +194,4 @@ def _decode(
         stacked = np.stack(resized[step.column.shape[0]])
         column = to_column(stacked, step.table.schema.field("pixels").type)
         rows[step] = pa.table({"image_id": decoded, "pixels": column})
-    return rows, pa.Table.from_pylist(lost, schemas.FILES.schema), errors
+    return rows, errors

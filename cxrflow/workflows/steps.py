@@ -5,7 +5,7 @@ table whichever job or model asks for it. Building a step is cheap and imports n
 beyond NumPy; ``load`` does the rest, once, on the worker that will compute its rows.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -100,6 +100,14 @@ def features(
         table, column = schemas.vectors_table(key, shape[0]), Column("vector", shape)
     load = partial(_load_network, weights, tap, size, column.name)
     return make_step(table, column, (source,), load, uses_torch=True, is_network=True)
+
+
+def extracted(store: Store, feature_set: Mapping[str, Any]) -> Step:
+    """The step behind a row of ``feature_sets``, whose table exists."""
+    table = store.stored_table(feature_set["table_name"])
+    assert table is not None
+    length = table.spec.schema.field("vector").type.list_size
+    return features(feature_set["weights"], Tap(), feature_set["size"], (length,))
 
 
 def _load_network(weights: str, tap: Tap, size: int, column: str, worker: Worker) -> Compute:

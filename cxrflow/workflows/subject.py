@@ -14,12 +14,14 @@ from cxrflow.hardware import usable_cores
 from cxrflow.hashing import content_hash
 from cxrflow.imaging.drawing import Picture
 from cxrflow.imaging.formats import MAX_FILE_BYTES
+from cxrflow.imaging.refusals import OUT_OF_MEMORY
 from cxrflow.imaging.resizing import resize
 from cxrflow.locations import Location, absolute, is_file, read_bytes
 from cxrflow.store import schemas
 from cxrflow.store.directory import Store
 from cxrflow.workflows import steps
 from cxrflow.workflows.browse import resolve_image
+from cxrflow.workflows.outdated import outdated_among
 from cxrflow.workflows.settings import Execution
 from cxrflow.workflows.stage import StagePlan, outcomes, work_batch
 from cxrflow.workflows.steps import Step
@@ -75,7 +77,21 @@ class Subject:
                 return Picture(step.column.of(row)[0], facts["width"] / facts["height"])
         raise self._lost(steps.KEPT_SIZE)
 
+    @cached_property
+    def is_stale(self) -> bool:
+        """Whether its stored rows come from pixels that the decoder no longer gives."""
+        if not outdated_among(self.store, [self.image_id]) or self._original is None:
+            return False
+        kept = steps.pixels()
+        row = self._row(kept)
+        return row is None or not np.array_equal(
+            kept.column.of(row)[0], resize(self._original, steps.KEPT_SIZE)
+        )
+
     def stored(self, step: Step) -> pa.Table | None:
+        return None if self.is_stale else self._row(step)
+
+    def _row(self, step: Step) -> pa.Table | None:
         row = self.store[step.table].find([self.image_id], step.table.schema.names)
         return None if row["image_id"].null_count else row
 
@@ -114,6 +130,8 @@ class Subject:
 
         try:
             return None if self.file is None else decode(_read(self.file)).pixels
+        except MemoryError:
+            raise CxrflowError(f"unreadable: {OUT_OF_MEMORY} ({self.file})") from None
         except RefusedImage as refusal:
             raise RefusedImage(f"{refusal} ({self.file})") from None
 
