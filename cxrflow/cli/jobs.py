@@ -144,12 +144,18 @@ def evaluate(
 @with_flags(STORE, JOB)
 def threshold(
     model: ModelName,
-    label: Annotated[str, Option("--class", help="The class that must not be missed.")],
-    sensitivity: Annotated[float, Option(help="The target, such as 0.95.")],
+    label: Annotated[
+        str | None, Option("--class", help="The class that must not be missed.")
+    ] = None,
+    sensitivity: Annotated[float | None, Option(help="The target, such as 0.95.")] = None,
+    clear: Annotated[bool, Option("--clear", help="Drop the name's target.")] = False,
+    *,
     store: str | None,
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Save a version of a model that calls one class at a target sensitivity."""
-    result = cxrflow.open(store).threshold(model, label=label, sensitivity=sensitivity, **options)
+    """Make a model, and its later versions, call one class at a target sensitivity."""
+    result = cxrflow.open(store).threshold(
+        model, label=label, sensitivity=sensitivity, clear=clear, **options
+    )
     Output(store, as_json).show(result, summaries.threshold)

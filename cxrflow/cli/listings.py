@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from cxrflow.workflows.similar import Neighbour
 
 _MOST_ROWS = 1_000
-_RATES = ("specificity", "sensitivity", "macro_f1", "one_vs_rest_accuracy", "accuracy")
+_HEADLINE = ("balanced_accuracy", "roc_auc", "accuracy")
+_RATES = (*_HEADLINE, "specificity", "sensitivity", "macro_f1", "one_vs_rest_accuracy")
 
 
 def rows(out: Output, table: "pa.Table") -> None:
@@ -34,10 +35,13 @@ def image(out: Output, found: dict[str, Any]) -> None:
 
 
 def status(out: Output, found: dict[str, Any]) -> None:
+    names = {model: name for name, model in found["names"].items()}
     out.line(f"Store {found['store']}")
     _section(out, "Datasets", found["datasets"])
     _section(out, "Features", found["feature_sets"])
-    _section(out, "Models", [_model_row(model) for model in found["models"]])
+    _section(
+        out, "Models", [_model_row(model, names.get(model["model"])) for model in found["models"]]
+    )
     _section(out, "Latest runs", [_run_row(run) for run in found["runs"]])
     if not found["runs"]:
         out.line("It is empty.")
@@ -90,7 +94,8 @@ def _section(out: Output, title: str, records: list[dict[str, Any]]) -> None:
         out.table(columns, [[record[key] for key in columns] for record in records])
 
 
-def _model_row(model: dict[str, Any]) -> dict[str, Any]:
+def _model_row(model: dict[str, Any], name: str | None) -> dict[str, Any]:
+    point = model["operating_point"]
     notes = {
         f"trained on old labels ({model['changed_labels']:,} changed)": model["changed_labels"],
         "to be retrained: it learned from forgotten images": model["needs_retraining"],
@@ -98,8 +103,12 @@ def _model_row(model: dict[str, Any]) -> dict[str, Any]:
         "uncalibrated": not model["calibrated"],
     }
     return {
-        **{key: model[key] for key in ("model", "dataset", "recipe")},
-        **{key: percent(model[key]) for key in ("accuracy", "macro_f1")},
+        "model": model["model"],
+        "name": name,
+        **{key: model[key] for key in ("dataset", "recipe")},
+        **{key: percent(model[key]) for key in _HEADLINE},
+        "operating point": point
+        and f"{point['label']} at {point['threshold']:.3f}, for sensitivity {point['target']:g}",
         "created (UTC)": f"{model['created']:%Y-%m-%d %H:%M}",
         "notes": "; ".join(note for note, applies in notes.items() if applies) or None,
     }

@@ -82,14 +82,29 @@ def evaluate(out: Output, results: "Evaluation | list[Evaluation]") -> None:
 
 
 def threshold(out: Output, result: "ThresholdResult") -> None:
-    out.line(
-        f"{result.model} calls {result.label} at a probability of {result.threshold:.3f} or more."
-    )
-    out.line(
-        f"On held-out training images: sensitivity {percent(result.sensitivity)}, "
-        f"specificity {percent(result.specificity)}."
-    )
+    if result.label is None:
+        name = result.model.partition("@")[0]
+        out.line(f"{name} now means {result.model}, which has no operating point.")
+    else:
+        _operating_point(out, result.model, vars(result))
     out.next("evaluate", result.model)
+
+
+def _operating_point(out: Output, model: str, point: dict[str, Any]) -> None:
+    out.line(
+        f"{model} calls {point['label']} at a probability of {point['threshold']:.3f} or more."
+    )
+    out.line(
+        f"On held-out training images: sensitivity {percent(point['sensitivity'])}, "
+        f"specificity {percent(point['specificity'])}."
+    )
+
+
+def threshold_error(out: Output, model: str, error: str | None) -> None:
+    if error is not None:
+        out.line(f"\n{error}")
+        command = out.command("threshold", model, "--clear")
+        out.line(f"To move the name there without its operating point: {command}")
 
 
 def _reasons(left_out: dict[str, int]) -> str:
@@ -172,11 +187,14 @@ def _model(out: Output, result: "TrainResult") -> None:
     sizes = ", ".join(f"{count:,} {part}" for part, count in first["images"].items() if count)
     reused = ", already trained" if result.reused else ""
     out.line(f"Model {result.model} ({result.recipe} recipe{reused}): {sizes} images.")
-    if len(result.fits) > 1:
+    if result.operating_point is not None:
+        _operating_point(out, result.model, result.operating_point)
+        which = f" (the first of {len(result.fits)} fits)" if len(result.fits) > 1 else ""
+        out.line(f"Test at that threshold{which}: {_headline(metrics)}.")
+    elif len(result.fits) > 1:
         out.line(f"Mean of {len(result.fits)} fits: {_headline(metrics)}.")
-        out.line(
-            f"The saved model is the first fit: accuracy {percent(first['metrics']['accuracy'])}."
-        )
+        saved = percent(first["metrics"]["balanced_accuracy"])
+        out.line(f"The saved model is the first fit: balanced accuracy {saved}.")
     else:
         out.line(f"Test {_headline(metrics)}.")
     _per_class(out, metrics)
@@ -191,6 +209,7 @@ def _model(out: Output, result: "TrainResult") -> None:
     if not result.calibrated:
         out.line("Probabilities are uncalibrated: set validation_size to hold out images for that.")
     _audit(out, result.audit, result.report)
+    threshold_error(out, result.model, result.threshold_error)
 
 
 def _interval(interval: Sequence[float] | None) -> str:
@@ -198,7 +217,7 @@ def _interval(interval: Sequence[float] | None) -> str:
 
 
 def _headline(metrics: dict[str, Any]) -> str:
-    names = {"accuracy": "accuracy", "macro_f1": "macro F1"}
+    names = {"balanced_accuracy": "balanced accuracy", "roc_auc": "ROC AUC", "accuracy": "accuracy"}
     return ", ".join(
         f"{title} {percent(metrics[key])}{_interval(metrics['intervals'][key])}"
         for key, title in names.items()

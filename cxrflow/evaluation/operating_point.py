@@ -1,6 +1,7 @@
-"""A threshold on one class's probability that reaches a target sensitivity."""
+"""From probabilities to a class: the decision rule, and thresholds for a target sensitivity."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,12 +56,21 @@ def choose(
     )
 
 
-def decide(probabilities: np.ndarray, point: OperatingPoint) -> np.ndarray:
-    """int (n,): the point's class at or above its threshold, else the likeliest of the others."""
-    called = _scores(probabilities, point.label) >= point.threshold
-    others = np.array(probabilities, np.float64)
-    others[:, point.label] = -1
-    return np.where(called, point.label, others.argmax(axis=1))
+def decide(
+    probabilities: np.ndarray,
+    point: OperatingPoint | None,
+    prevalence: Sequence[float] | None = None,
+) -> np.ndarray:
+    """int (n,): the point's class at or above its threshold, else the best of the others.
+
+    The best is the likeliest, or given `prevalence` (classes,), the one whose probability is the
+    largest multiple of it. That maximises the expected balanced accuracy.
+    """
+    merit = np.asarray(probabilities, np.float64) / (1 if prevalence is None else prevalence)
+    if point is not None:
+        called = _scores(probabilities, point.label) >= point.threshold
+        merit[:, point.label] = np.where(called, np.inf, -1)
+    return merit.argmax(axis=1)
 
 
 def _scores(probabilities: np.ndarray, label: int) -> np.ndarray:

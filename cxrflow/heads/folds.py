@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from cxrflow.heads.calibration import fit_with_intercepts, probabilities
 from cxrflow.heads.checks import check_integers
 
 DEFAULT_FOLDS = 5
@@ -44,6 +45,19 @@ def fold_sides(folds: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         yield np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
 
 
-def most_accurate(scores: np.ndarray, labels: np.ndarray) -> int:
-    """The first of the candidates whose scores (candidates, n, classes) are right most often."""
-    return int((scores.argmax(axis=2) == labels).sum(axis=1).argmax())
+def best_candidate(scores: np.ndarray, labels: np.ndarray, balanced: bool) -> int:
+    """The first of the candidates whose scores (candidates, n, classes) are right most often.
+
+    If `balanced`, it is the one with the least log loss once calibrated, with each class counting
+    equally. Balanced accuracy itself would turn on a few rows of the rarest class.
+    """
+    if not balanced:
+        return int((scores.argmax(axis=2) == labels).sum(axis=1).argmax())
+    even, counts = np.ones(scores.shape[2]), np.bincount(labels)
+
+    def loss(candidate: np.ndarray) -> float:
+        shares = probabilities(candidate, *fit_with_intercepts(candidate, labels, even, 0 * even))
+        own = np.maximum(shares[np.arange(len(labels)), labels], 1e-38)
+        return float(-(np.log(own) / counts[labels]).sum())
+
+    return int(np.argmin([loss(candidate) for candidate in scores]))

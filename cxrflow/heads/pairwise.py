@@ -22,9 +22,10 @@ class PairwiseFit:
     intercepts: np.ndarray
 
 
-def fit_pairs(kernel: np.ndarray, labels: np.ndarray, C: float) -> PairwiseFit:
+def fit_pairs(kernel: np.ndarray, labels: np.ndarray, C: float, balanced: bool) -> PairwiseFit:
     """Fit scikit-learn's SVC to a kernel (n, n) and labels (n,) of two classes or more."""
-    svc = SVC(C=C, kernel="precomputed", random_state=0).fit(kernel, labels)
+    by_class = "balanced" if balanced else None
+    svc = SVC(C=C, kernel="precomputed", class_weight=by_class, random_state=0).fit(kernel, labels)
     classes = len(svc.classes_)
     owner = np.repeat(np.arange(classes), svc.n_support_)
     weights = np.zeros((len(owner), len(svc.intercept_)))
@@ -64,7 +65,12 @@ def mean_margins(classes: int) -> np.ndarray:
 
 
 def fold_scores(
-    kernel: np.ndarray, labels: np.ndarray, held_kernel: np.ndarray, classes: int, C: float
+    kernel: np.ndarray,
+    labels: np.ndarray,
+    held_kernel: np.ndarray,
+    classes: int,
+    balanced: bool,
+    C: float,
 ) -> np.ndarray:
     """Scores (h, classes) of held-out rows, given their kernel (h, n) with the training side.
 
@@ -74,7 +80,7 @@ def fold_scores(
     if len(present) == 1:
         known = np.ones((len(held_kernel), 1), np.float32)
     else:
-        fit = fit_pairs(kernel, labels, C)
+        fit = fit_pairs(kernel, labels, C, balanced)
         decisions = held_kernel[:, fit.support] @ fit.weights + fit.intercepts
         known = pair_scores(decisions, len(present))
     scores = np.repeat(np.minimum(known.min(axis=1, keepdims=True), 0) - 1, classes, axis=1)

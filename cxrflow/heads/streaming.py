@@ -9,7 +9,7 @@ from scipy.linalg.blas import dsyrk
 
 from cxrflow.heads.checks import check_candidates, check_count
 from cxrflow.heads.classifier import Classifier
-from cxrflow.heads.folds import DEFAULT_FOLDS, HeldOut, inner_folds, most_accurate
+from cxrflow.heads.folds import DEFAULT_FOLDS, HeldOut, best_candidate, inner_folds
 from cxrflow.heads.kernel import KernelExpansion, fit_scaling, kernel_width, rbf, self_kernel
 from cxrflow.heads.reading import chunks, read, sample_rows, spans
 
@@ -23,7 +23,8 @@ class StreamingKernelClassifier(Classifier):
     It reads the rows twice, and the landmarks once more. Each fold's normal equations are summed
     apart, so the search over `ridge` reads nothing; more than five folds are merged into five.
     `ridge` is relative to the spread of the kernel, so that one grid suits any gamma, and
-    `penalty_` is the absolute value chosen.
+    `penalty_` is the absolute value chosen. With `balanced`, each class weighs the same, both in
+    the fit and in that choice.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class StreamingKernelClassifier(Classifier):
         standardize: bool = True,
         landmarks: int = LANDMARKS,
         seed: int = 0,
+        balanced: bool = False,
     ) -> None:
         self.ridge = ridge
         self.gamma = gamma
@@ -41,6 +43,7 @@ class StreamingKernelClassifier(Classifier):
         self.standardize = standardize
         self.landmarks = landmarks
         self.seed = seed
+        self.balanced = balanced
 
     def fit(self, X: Any, y: Any, folds: Any = None) -> Self:
         """Fit to rows (n, d), in memory or lazy. `folds` (n,) gives each row's inner fold."""
@@ -58,6 +61,8 @@ class StreamingKernelClassifier(Classifier):
         penalties = [ridge * max(1 - typical.mean(), 1e-9) for ridge in ridges]
 
         targets = 2 * np.eye(len(self.classes_)) - 1
+        counts = np.bincount(labels)
+        class_weights = counts.mean() / counts if self.balanced else np.ones(len(counts))
         width = len(centres) + 1 + len(targets)
         moments = [np.zeros((width, width), order="F") for _ in range(folds.max() + 1)]
         rows = sample_rows(len(labels), HELD_OUT_ROWS)
@@ -65,14 +70,15 @@ class StreamingKernelClassifier(Classifier):
         for span, chunk in chunks(X):
             features = rbf(scaling(chunk), centres, gamma)
             features -= typical
-            _accumulate(moments, features, targets[labels[span]], folds[span])
+            own = labels[span]
+            _accumulate(moments, features, targets[own], class_weights[own], folds[span])
             here = slice(*np.searchsorted(rows, [span.start, span.stop]))
             sampled[here] = features[rows[here] - span.start]
 
         best = len(penalties) // 2
         if len(moments) > 1:
             scores = _search(moments, centre_kernel, penalties, sampled, folds[rows])
-            best = most_accurate(scores, labels[rows])
+            best = best_candidate(scores, labels[rows], self.balanced)
             self.held_out_ = HeldOut(rows, scores[best])
         self.penalty_ = float(penalties[best])
         weights, intercepts = _solve(sum(moments[1:], moments[0]), centre_kernel, self.penalty_)
@@ -101,10 +107,15 @@ class StreamingKernelClassifier(Classifier):
 
 
 def _accumulate(
-    moments: list[np.ndarray], features: np.ndarray, targets: np.ndarray, folds: np.ndarray
+    moments: list[np.ndarray],
+    features: np.ndarray,
+    targets: np.ndarray,
+    weights: np.ndarray,
+    folds: np.ndarray,
 ) -> None:
-    """Add Z'Z to the upper triangle of each fold's moments, where Z = [features, 1, targets]."""
+    """Add Z'WZ to the upper triangle of each fold's moments, where Z = [features, 1, targets]."""
     joined = np.column_stack([features, np.ones(len(features)), targets])
+    joined *= np.sqrt(weights)[:, None]
     for fold in np.unique(folds):
         part = joined[folds == fold]
         moments[fold] = dsyrk(1.0, part.T, beta=1.0, c=moments[fold], overwrite_c=True)

@@ -10,7 +10,7 @@ import numpy as np
 from cxrflow.hardware import usable_cores
 from cxrflow.heads.checks import check_candidates, check_class_numbers, check_count
 from cxrflow.heads.classifier import Classifier, leads
-from cxrflow.heads.folds import HeldOut, fold_sides, inner_folds, most_accurate
+from cxrflow.heads.folds import HeldOut, best_candidate, fold_sides, inner_folds
 from cxrflow.heads.kernel import KernelExpansion, fit_scaling, kernel_width, self_kernel
 from cxrflow.heads.pairwise import fit_pairs, fold_scores, mean_margins, pair_scores
 from cxrflow.heads.reading import chunks, sample_rows
@@ -26,6 +26,7 @@ class KernelSVM(Classifier):
 
     `C_` is the value of `C` that is most accurate on the inner folds: the smallest of equals, or
     the middle one if there is a single fold. `gamma=None` means `gamma_per_dimension / d`.
+    With `balanced`, each class weighs the same, both in the fit and in the choice of `C_`.
 
     The kernel grows with the square of the rows. Above `streaming_above` of them, `streams_` is
     true and a `StreamingKernelClassifier` with `landmarks` centres does the work. Its loss is
@@ -41,6 +42,7 @@ class KernelSVM(Classifier):
         streaming_above: int = 20_000,
         landmarks: int = LANDMARKS,
         seed: int = 0,
+        balanced: bool = False,
     ) -> None:
         self.C = C
         self.gamma = gamma
@@ -49,6 +51,7 @@ class KernelSVM(Classifier):
         self.streaming_above = streaming_above
         self.landmarks = landmarks
         self.seed = seed
+        self.balanced = balanced
 
     def fit(self, X: Any, y: Any, folds: Any = None) -> Self:
         """Fit to rows (n, d), in memory or lazy. `folds` (n,) gives each row's inner fold."""
@@ -62,6 +65,7 @@ class KernelSVM(Classifier):
                 standardize=self.standardize,
                 landmarks=self.landmarks,
                 seed=self.seed,
+                balanced=self.balanced,
             ).fit(X, labels, folds)
             self.expansion_, self.held_out_ = head.expansion_, head.held_out_
             self.C_ = 1 / head.penalty_
@@ -116,11 +120,11 @@ class KernelSVM(Classifier):
         self.C_ = candidates[len(candidates) // 2]
         rows = sample_rows(len(labels), SEARCH_ROWS)
         if np.ptp(folds[rows]) > 0:
-            scores = _search(kernel, labels, rows, folds[rows], candidates)
-            best = most_accurate(scores, labels[rows])
+            scores = _search(kernel, labels, rows, folds[rows], candidates, self.balanced)
+            best = best_candidate(scores, labels[rows], self.balanced)
             self.C_, self.held_out_ = candidates[best], HeldOut(rows, scores[best])
 
-        fit = fit_pairs(kernel, labels, self.C_)
+        fit = fit_pairs(kernel, labels, self.C_, self.balanced)
         del kernel
         centres = scaled[fit.support]
         self.expansion_ = KernelExpansion(scaling, gamma, centres, fit.weights, fit.intercepts)
@@ -132,6 +136,7 @@ def _search(
     rows: np.ndarray,
     folds: np.ndarray,
     candidates: list[float],
+    balanced: bool,
 ) -> np.ndarray:
     """Out-of-fold scores (candidates, m, classes) of `rows` (m,), whose folds are `folds` (m,)."""
     classes = labels.max() + 1
@@ -146,6 +151,7 @@ def _search(
                 labels[train],
                 kernel[np.ix_(test, train)],
                 classes,
+                balanced,
             )
             scores[:, held] = list(pool.map(score, candidates))
     return scores

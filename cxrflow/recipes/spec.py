@@ -102,17 +102,21 @@ class Member(_Spec):
 
 
 class Recipe(_Spec):
-    """Members whose weighted scores are summed; the largest sum is the label."""
+    """Members whose weighted scores are summed, and the rule that makes a label of the sums."""
 
     description: str = ""
     schedules: dict[Name, Schedule] = {}
     networks: dict[Name, Network] = Field(min_length=1)
     members: dict[Name, Member] = Field(min_length=1)
+    decision: Literal["balanced", "argmax"] = "balanced"
+    """With `balanced` each class counts equally: SVMs weight the classes, and the label has the
+    largest ratio of probability to training prevalence. With `argmax` it has the largest sum."""
     start_from: str | None = None
     """A model whose fine-tuned networks, matched by name, give the starting weights."""
     validation_size: float | None = Field(None, gt=0, lt=1)
     """The share of the training part held out when the split has no validation part. By default
-    a tenth if a schedule keeps its best epoch or stops early, and otherwise none."""
+    a tenth if a schedule keeps its best epoch or stops early, or if a balanced recipe fine-tunes
+    and has a head other than a softmax; otherwise none."""
     inner_folds: int = Field(5, ge=2)
     """Folds of the training part, for searches and calibration."""
 
@@ -147,6 +151,14 @@ class Recipe(_Spec):
         }
 
     @property
+    def balanced(self) -> bool:
+        return self.decision == "balanced"
+
+    @property
     def validation_share(self) -> float | None:
         watches = any(s.keep_best or s.patience for s in self.fine_tuned.values())
-        return self.validation_size or (_VALIDATION_SIZE if watches else None)
+        # Only probabilities can be balanced without calibration, and a fine-tuned network has seen
+        # every inner fold.
+        raw = any(not isinstance(member.head, Softmax) for member in self.members.values())
+        needed = watches or (self.balanced and self.fine_tuned and raw)
+        return self.validation_size or (_VALIDATION_SIZE if needed else None)

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cxrflow.errors import CxrflowError
+from cxrflow.hashing import fingerprint
 from cxrflow.store.directory import Store
 from cxrflow.store.runs import now
 from cxrflow.store.schemas import MODEL_NAMES, MODELS, REMOVED_MODELS
@@ -23,11 +24,16 @@ def check_model_name(name: str) -> None:
         )
 
 
+def current_model(store: Store, name: str) -> dict[str, Any] | None:
+    """The row of the version that a name means."""
+    pointer = store[MODEL_NAMES].row(name=name)
+    return pointer and store[MODELS].row(model=pointer["model"])
+
+
 def find_model(store: Store, reference: str) -> dict[str, Any]:
-    """The row of ``NAME@N``, or of the model last trained under ``NAME``."""
+    """The row of ``NAME@N``, or of the version that ``NAME`` means."""
     store.require()
-    pointer = store[MODEL_NAMES].row(name=reference)
-    row = store[MODELS].row(model=pointer["model"] if pointer else reference)
+    row = current_model(store, reference) or store[MODELS].row(model=reference)
     if row is not None:
         return row
     known = store[MODELS].read(columns=["model"])["model"].to_pylist()
@@ -53,14 +59,29 @@ def parts_among(fit: pa.Table, ids: pa.ChunkedArray) -> pa.ChunkedArray:
     return fit["part"].take(pc.index_in(ids, fit["image_id"].combine_chunks())).fill_null("new")
 
 
-def publish_model(store: Store, name: str, row: Mapping[str, Any]) -> dict[str, Any]:
+def derived_key(training_key: str, target: object) -> str:
+    """The key of a version that has this training and another target for its operating point."""
+    return f"{training_key.partition('/')[0]}/{fingerprint(target)}"
+
+
+def find_training(store: Store, training_key: str) -> dict[str, Any] | None:
+    """The row of a model with this training, whatever its name and operating point."""
+    keys = store[MODELS].read(columns=["training_key"])["training_key"].to_pylist()
+    found = min((key for key in keys if key.partition("/")[0] == training_key), default=None)
+    return None if found is None else store[MODELS].row(training_key=found)
+
+
+def publish_model(
+    store: Store, name: str, row: Mapping[str, Any], *, move_name: bool = True
+) -> dict[str, Any]:
     """Give ``row`` the next version of ``name``, unless that name already has the same model."""
     models = store[MODELS]
     while True:
         versions = models.read(matching(name=name))
         same = versions.filter(matching(training_key=row["training_key"])).to_pylist()
         if same:
-            store[MODEL_NAMES].upsert([{"name": name, "model": same[0]["model"]}])
+            if move_name:
+                store[MODEL_NAMES].upsert([{"name": name, "model": same[0]["model"]}])
             return same[0]
         removed = store[REMOVED_MODELS].read(matching(name=name))
         version = max([0, *versions["version"].to_pylist(), *removed["version"].to_pylist()]) + 1

@@ -9,12 +9,11 @@ import numpy as np
 
 from cxrflow.datasets.splits import inner_folds
 from cxrflow.errors import CxrflowError
-from cxrflow.evaluation.metrics import classification_metrics
-from cxrflow.heads.fusion import fuse
 from cxrflow.recipes.spec import SVM, Codebook
 from cxrflow.store.directory import Store
 from cxrflow.store.models import find_model
-from cxrflow.workflows.manifest import Manifest, settings_of
+from cxrflow.workflows.fitting import fit_metrics
+from cxrflow.workflows.manifest import Manifest, fusion_of, settings_of
 from cxrflow.workflows.splitting import saved_fit
 
 _MOST_SCALES = 5
@@ -45,17 +44,20 @@ class _Part:
 def ablate(store: Store, reference: str) -> list[Ablation]:
     model = Manifest.load(store, find_model(store, reference)["manifest"])
     members, fit = model.recipe.members, saved_fit(store, model.split)
-    train, test = _part(model, fit, "train"), _part(model, fit, "test")
+    train, validation, test = (_part(model, fit, p) for p in ("train", "validation", "test"))
     if not test.ids:
         raise CxrflowError(
             f"This store has no test images of {reference}. Use the one that trained it."
         )
     scores = {name: model.scores(name).rows(store, test.ids).load() for name in members}
+    unseen = store.artifacts.arrays(model.held_out) if model.balance and model.held_out else None
 
     def measure(networks: Sequence[str] = (), member: str | None = None) -> dict[str, Any]:
         chosen = [n for n, m in members.items() if n == member or m.network in networks]
-        fused = fuse([scores[n] for n in chosen], [members[n].weight for n in chosen])
-        return classification_metrics(test.labels, fused.argmax(axis=1), model.classes)
+        held_out = None
+        if unseen is not None:
+            held_out = list(unseen["members"][[n in chosen for n in members]]), unseen["labels"]
+        return _measure(model, {n: scores[n] for n in chosen}, test, held_out)
 
     rows = [Ablation("member", [name], measure(member=name)) for name in members]
     networks = list(model.recipe.networks)
@@ -70,8 +72,23 @@ def ablate(store: Store, reference: str) -> list[Ablation]:
         )
         rows.append(Ablation("added", networks[:count], after, reduction, gain))
     for name in members:
-        rows += _scale_subsets(store, model, name, train, test)
+        rows += _scale_subsets(store, model, name, train, validation, test)
     return rows
+
+
+def _measure(
+    model: Manifest,
+    scores: dict[str, np.ndarray],
+    test: _Part,
+    held_out: tuple[list[np.ndarray], np.ndarray] | None,
+) -> dict[str, Any]:
+    """Decide by the model's rule from some members alone, calibrated on their held-out scores."""
+    prevalence = model.balance.prevalence if model.balance else None
+    fusion = fusion_of(model.recipe, model.classes, prevalence, list(scores))
+    if held_out is not None:
+        fusion = fusion.calibrated(fusion.logits(held_out[0]), held_out[1])
+    decided = fusion.decide(fusion.logits(list(scores.values())))
+    return fit_metrics(test.labels, *decided, model.classes)
 
 
 def _part(model: Manifest, fit: list[dict[str, Any]], part: str) -> _Part:
@@ -81,7 +98,7 @@ def _part(model: Manifest, fit: list[dict[str, Any]], part: str) -> _Part:
 
 
 def _scale_subsets(
-    store: Store, model: Manifest, name: str, train: _Part, test: _Part
+    store: Store, model: Manifest, name: str, train: _Part, validation: _Part, test: _Part
 ) -> Iterator[Ablation]:
     """Fit the member's head again on each subset of its stored histograms."""
     from cxrflow import heads
@@ -90,17 +107,23 @@ def _scale_subsets(
     if not isinstance(member.encoder, Codebook) or len(member.encoder.scales) < 2:
         return
     scales = member.encoder.scales
-    known, unknown = (model.vectors(name).rows(store, part.ids).load() for part in (train, test))
+    known, checked, unknown = (
+        model.vectors(name).rows(store, part.ids).load() for part in (train, validation, test)
+    )
     scale_of = np.repeat(scales, member.encoder.words)
     folds = inner_folds(train.labels, train.groups, model.recipe.inner_folds, seed)
     counts = range(1, len(scales) + 1) if len(scales) <= _MOST_SCALES else (1, len(scales))
     for subset in (subset for count in counts for subset in combinations(scales, count)):
         columns = np.isin(scale_of, subset)
         head = (
-            heads.KernelSVM(**settings_of(member.head), seed=seed)
+            heads.KernelSVM(**settings_of(member.head), seed=seed, balanced=model.recipe.balanced)
             if isinstance(member.head, SVM)
             else heads.DictionaryClassifier(**settings_of(member.head))
         )
-        predicted = head.fit(known[:, columns], train.labels, folds).predict(unknown[:, columns])
-        metrics = classification_metrics(test.labels, predicted, model.classes)
+        out_of_fold, held_out = head.fit(known[:, columns], train.labels, folds).held_out_, None
+        if validation.ids:
+            held_out = [head.class_scores(checked[:, columns])], validation.labels
+        elif model.held_out and out_of_fold:
+            held_out = [out_of_fold.scores], train.labels[out_of_fold.rows]
+        metrics = _measure(model, {name: head.class_scores(unknown[:, columns])}, test, held_out)
         yield Ablation("scales", [f"{name} {scale}x{scale}" for scale in subset], metrics)

@@ -47,6 +47,8 @@ class Blueprint:
         """All that decides the result. Weights count by their hash, not by where they lay."""
         unnamed = {"__all__": {"backbone", "weights", "size"}}
         exclude: Any = {"description": True, "start_from": True, "networks": unnamed}
+        if not self.recipe.balanced:
+            exclude["decision"] = True  # Format 1 had this rule alone, and keys without it.
         return self.recipe.model_dump(mode="json", exclude=exclude), self.bases, self.sizes
 
 

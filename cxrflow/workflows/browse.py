@@ -10,8 +10,9 @@ from cxrflow.hashing import content_hash
 from cxrflow.imaging.formats import MAX_FILE_BYTES, PREPROCESSING_VERSION
 from cxrflow.store.directory import Store
 from cxrflow.store.feature_sets import feature_tables
-from cxrflow.store.schemas import FORMAT_VERSION
+from cxrflow.store.schemas import FORMAT_VERSION, MODEL_NAMES
 from cxrflow.store.sql import query
+from cxrflow.workflows.manifest import Manifest
 
 _RECENT_RUNS = 10
 
@@ -23,8 +24,8 @@ _DATASETS = """
     order by 1"""
 
 _MODELS = """
-    select model, dataset, recipe, classes, accuracy, macro_f1, calibrated, created,
-        needs_retraining,
+    select model, dataset, recipe, classes, balanced_accuracy, roc_auc, accuracy, macro_f1,
+        calibrated, created, needs_retraining, manifest,
         preprocessing < ? as old_preprocessing,
         (select count(distinct s.image_id) from splits s
          where s.model = m.model and s.label is not null and not exists (
@@ -53,14 +54,26 @@ def status(store: Store) -> dict[str, Any]:
     def rows(sql: str, *parameters: object) -> list[dict[str, Any]]:
         return query(store, sql, parameters).to_pylist() if store.exists() else []
 
+    names = store[MODEL_NAMES].read().sort_by("name").to_pylist() if store.exists() else []
+    models = rows(_MODELS, PREPROCESSING_VERSION)
+    for model in models:
+        model["operating_point"] = _operating_point(store, model.pop("manifest"))
     return {
         "store": store.root,
         "format": FORMAT_VERSION,
         "datasets": rows(_DATASETS),
         "feature_sets": rows("from feature_sets order by name"),
-        "models": rows(_MODELS, PREPROCESSING_VERSION),
+        "models": models,
+        "names": {row["name"]: row["model"] for row in names},
         "runs": rows(_RUNS, _RECENT_RUNS),
     }
+
+
+def _operating_point(store: Store, manifest: str) -> dict[str, Any] | None:
+    try:
+        return Manifest.load(store, manifest).named_point()
+    except CxrflowError:
+        return None  # A damaged store is still listed; `verify` names what it has lost.
 
 
 def show(store: Store, image: str | os.PathLike[str]) -> dict[str, Any]:

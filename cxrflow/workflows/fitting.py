@@ -1,14 +1,16 @@
 """Fit a recipe's encoders and heads on one fit's training part, and score its held-out parts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from cxrflow.datasets.splits import Fit, inner_folds
-from cxrflow.heads import calibration, fusion
+from cxrflow.evaluation.metrics import Metrics, classification_metrics, mean_metrics
+from cxrflow.heads import fusion
 from cxrflow.recipes.spec import SVM, Codebook, Dictionary, Member, Recipe
 from cxrflow.rows import Rows
 from cxrflow.workflows import manifest
@@ -66,15 +68,10 @@ class Fitting:
             validation.append(_score(score, others[0], len(classes)))
             test.append(_score(score, others[1], len(classes)))
             held_out.append(out_of_fold)
-        plain = manifest.fusion_of(self.recipe, classes)
-        unseen = self._unseen(plain, validation, held_out)
-        temperature = None if unseen is None else calibration.fit_temperature(**unseen)
-        outcome = FitOutcome(
-            fitted,
-            plain.logits(validation),
-            plain.logits(test),
-            replace(plain, temperature=temperature),
-        )
+        fused = manifest.fusion_of(self.recipe, classes, self._prevalence())
+        if (unseen := self._unseen(fused, validation, held_out)) is not None:
+            fused = fused.calibrated(unseen["scores"], unseen["labels"])
+        outcome = FitOutcome(fitted, fused.logits(validation), fused.logits(test), fused)
         if not self.saved:
             return outcome
         return replace(
@@ -82,6 +79,13 @@ class Fitting:
             held_out=None if unseen is None else self.job.store.artifacts.put_arrays(unseen),
             familiarity=self._familiarity(next(iter(vectors.values()))),
         )
+
+    def _prevalence(self) -> list[float] | None:
+        if not self.recipe.balanced:
+            return None
+        cohort = self.split.cohort
+        counts = np.bincount(cohort.labels[self.fit.train], minlength=len(cohort.classes)).clip(1)
+        return list(map(float, counts / counts.sum()))
 
     def _familiarity(self, vectors: Step) -> str | None:
         from cxrflow.heads.familiarity import Familiarity
@@ -123,7 +127,9 @@ class Fitting:
         head: heads.KernelSVM | heads.DictionaryClassifier
         if isinstance(member.head, SVM):
             self.job.progress.note(f"Fitting {name} on {len(labels):,} images")
-            head = heads.KernelSVM(**settings_of(member.head), seed=self.seed)
+            head = heads.KernelSVM(
+                **settings_of(member.head), seed=self.seed, balanced=self.recipe.balanced
+            )
             head.fit(train, labels, folds)
         elif isinstance(member.head, Dictionary):
             head = heads.DictionaryClassifier(**settings_of(member.head), device=self._device())
@@ -146,22 +152,41 @@ class Fitting:
     def _unseen(
         self, fusion: Fusion, validation: list[np.ndarray], held_out: list[Any]
     ) -> dict[str, np.ndarray] | None:
-        """Fused scores and labels of training-side images that no member was fitted on."""
-        labels = self.split.cohort.labels
-        if len(self.fit.validation):
-            return {"scores": fusion.logits(validation), "labels": labels[self.fit.validation]}
-        if not self._calibrates_out_of_fold() or any(member is None for member in held_out):
-            return None
-        rows = reduce(np.intersect1d, [np.sort(member.rows) for member in held_out])
-        scores = [
-            member.scores[np.intersect1d(member.rows, rows, return_indices=True)[1]]
-            for member in held_out
-        ]
-        unseen = {"scores": fusion.logits(scores), "labels": labels[self.fit.train[rows]]}
-        return unseen if len(rows) else None
+        """Scores and labels of training-side images that no member was fitted on."""
+        images, scores = self.fit.validation, validation
+        if not len(images):
+            if not self._calibrates_out_of_fold() or any(member is None for member in held_out):
+                return None
+            rows = reduce(np.intersect1d, [np.sort(member.rows) for member in held_out])
+            images = self.fit.train[rows]
+            scores = [
+                member.scores[np.intersect1d(member.rows, rows, return_indices=True)[1]]
+                for member in held_out
+            ]
+        unseen = {"scores": fusion.logits(scores), "labels": self.split.cohort.labels[images]}
+        if self.recipe.balanced:
+            unseen["members"] = np.stack(scores)
+        return unseen if len(images) else None
 
     def _device(self) -> str:
         return self.job.execution.here().on(gpu=True)[0]
+
+
+def fit_metrics(
+    truth: np.ndarray, predicted: np.ndarray, probabilities: np.ndarray, classes: Sequence[str]
+) -> Metrics:
+    """The counted metrics of one fit, and the mean ROC AUC of each class against the rest."""
+    from sklearn.metrics import roc_auc_score
+
+    present = np.unique(truth)
+    areas = [roc_auc_score(truth == c, probabilities[:, c]) for c in present if len(present) > 1]
+    roc_auc = fmean(areas) if areas else None
+    return classification_metrics(truth, predicted, classes) | {"roc_auc": roc_auc}
+
+
+def mean_fit_metrics(fits: Sequence[Metrics]) -> Metrics:
+    areas = [fit["roc_auc"] for fit in fits if fit["roc_auc"] is not None]
+    return mean_metrics(fits) | {"roc_auc": fmean(areas) if areas else None}
 
 
 def _score(score: Callable[[np.ndarray], np.ndarray], vectors: Rows, classes: int) -> np.ndarray:

@@ -1,10 +1,12 @@
 """A model's manifest: all that defines it, and the steps that it scores with."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+import numpy as np
+from pydantic import BaseModel, ConfigDict, field_validator
 
 from cxrflow.datasets.protocol import Protocol
 from cxrflow.errors import CxrflowError
@@ -13,8 +15,10 @@ from cxrflow.imaging.formats import PREPROCESSING_VERSION
 from cxrflow.recipes.spec import SVM, Codebook, Dictionary, Logits, Member, Recipe, Softmax
 from cxrflow.store.directory import Store
 from cxrflow.workflows import steps
-from cxrflow.workflows.decision import Fusion, predictions
+from cxrflow.workflows.decision import Balance, Fusion, predictions
 from cxrflow.workflows.steps import Step
+
+HEADLINE_METRICS = ("balanced_accuracy", "roc_auc", "accuracy", "macro_f1")
 
 
 @dataclass(frozen=True)
@@ -60,10 +64,23 @@ def scores_step(member: Member, fitted: Fitted, classes: int) -> Step:
     return steps.codes(vectors, settings, fitted.head, fitted.atoms, classes)
 
 
-def fusion_of(recipe: Recipe, classes: tuple[str, ...]) -> Fusion:
-    members = recipe.members.values()
+def fusion_of(
+    recipe: Recipe,
+    classes: tuple[str, ...],
+    prevalence: Sequence[float] | None = None,
+    among: Sequence[str] | None = None,
+) -> Fusion:
+    """The uncalibrated fusion of all members, or of some; balanced if given a ``prevalence``."""
+    members = [recipe.members[name] for name in among or recipe.members]
+    weights = tuple(member.weight for member in members)
     of_probabilities = all(isinstance(member.head, Softmax) for member in members)
-    return Fusion(classes, tuple(m.weight for m in members), of_probabilities)
+    if prevalence is None:
+        return Fusion(classes, weights, of_probabilities)
+    # A softmax that was trained without class weights has learned the prevalence already.
+    learned = [of_probabilities and not recipe.fine_tuned[m.network].class_weights for m in members]
+    intercepts = (1 - np.average(learned, weights=weights)) * np.log(prevalence)
+    balance = Balance(tuple(prevalence), tuple(intercepts.tolist()))
+    return Fusion(classes, weights, of_probabilities, balance=balance)
 
 
 class Manifest(BaseModel):
@@ -74,8 +91,12 @@ class Manifest(BaseModel):
     fitted: dict[str, Fitted]
     temperature: float | None
     """None for a model that had no held-out scores to be calibrated on."""
+    balance: Balance | None = None
     held_out: str | None
-    """The labels and fused scores that it was calibrated on, from the training side alone."""
+    """The labels and fused scores that it was calibrated on, from the training side alone.
+
+    A balanced model also keeps each member's scores, to calibrate its ablations.
+    """
     familiarity: str | None
     operating_point: OperatingPoint | None = None
     fitting: str
@@ -83,9 +104,17 @@ class Manifest(BaseModel):
     split: str
     protocol: Protocol
     metrics: dict[str, Any]
+    """Of this version's decisions on the test part; empty where that is not known."""
     fits: list[dict[str, Any]]
+    """What each fit scored in training, with no operating point."""
     preprocessing: int
     versions: dict[str, str]
+
+    @field_validator("recipe", mode="before")
+    @classmethod
+    def _format_1_rule(cls, recipe: Any) -> Any:
+        """Format 1 stored no rule, and decided by the largest score."""
+        return {"decision": "argmax"} | recipe if isinstance(recipe, dict) else recipe
 
     @classmethod
     def load(cls, store: Store, digest: str) -> "Manifest":
@@ -111,7 +140,17 @@ class Manifest(BaseModel):
 
     def fusion(self) -> Fusion:
         plain = fusion_of(self.recipe, self.classes)
-        return replace(plain, temperature=self.temperature, operating_point=self.operating_point)
+        return replace(
+            plain,
+            temperature=self.temperature,
+            balance=self.balance,
+            operating_point=self.operating_point,
+        )
+
+    def named_point(self) -> dict[str, Any] | None:
+        """The fields of the operating point, with its class by name."""
+        point = self.operating_point
+        return None if point is None else asdict(point) | {"label": self.classes[point.label]}
 
     @property
     def lead(self) -> str:
@@ -138,8 +177,7 @@ class Manifest(BaseModel):
         digest = self.save(store)
         return {
             "classes": self.classes,
-            "accuracy": self.metrics["accuracy"],
-            "macro_f1": self.metrics["macro_f1"],
+            **{name: self.metrics.get(name) for name in HEADLINE_METRICS},
             "calibrated": self.temperature is not None,
             "preprocessing": self.preprocessing,
             "manifest": digest,

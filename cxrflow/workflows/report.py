@@ -136,6 +136,11 @@ def _notes(case: Case) -> list[str]:
         )
     if model.temperature is None:
         notes.append("The probabilities are uncalibrated: no images were held out for that.")
+    if model.balance is not None:
+        notes.append(
+            "Classes count equally: an image gets the class whose probability is the largest "
+            "multiple of its share of the training images, which need not be the likeliest."
+        )
     if (point := model.operating_point) is not None:
         notes.append(
             f"{model.classes[point.label]} is called at a probability of {point.threshold:.3f} or "

@@ -1,60 +1,45 @@
-"""A new version of a model that calls one class at a target sensitivity."""
+"""Giving a name an operating point that calls one class at a target sensitivity, or dropping it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from cxrflow.datasets.spelling import fold
-from cxrflow.errors import CxrflowError
-from cxrflow.evaluation.metrics import classification_metrics
-from cxrflow.evaluation.operating_point import choose
-from cxrflow.hashing import fingerprint
-from cxrflow.store.models import publish_model
 from cxrflow.workflows import datasets
 from cxrflow.workflows.compute import compute
-from cxrflow.workflows.held_out import own_test
 from cxrflow.workflows.job import Job
 from cxrflow.workflows.manifest import Manifest
+from cxrflow.workflows.publishing import Version, fit_point, save
 
 
 @dataclass(frozen=True)
 class ThresholdResult:
-    """``sensitivity`` and ``specificity`` are of the held-out training images that chose it."""
+    """``sensitivity`` and ``specificity`` are of the held-out training images that chose it.
+
+    All but ``model`` are None when the operating point was cleared.
+    """
 
     model: str
-    label: str
-    target: float
-    threshold: float
-    sensitivity: float
-    specificity: float
+    label: str | None = None
+    target: float | None = None
+    threshold: float | None = None
+    sensitivity: float | None = None
+    specificity: float | None = None
 
 
-def set_threshold(job: Job, row: dict[str, Any], label: str, sensitivity: float) -> ThresholdResult:
+def set_threshold(
+    job: Job, row: dict[str, Any], label: str | None, sensitivity: float | None
+) -> ThresholdResult:
+    """Point the row's name at its model with this target; with None for both, with no target."""
     store = job.store
-    model = Manifest.load(store, row["manifest"])
-    numbers = {fold(name): index for index, name in enumerate(model.classes)}
-    if fold(label) not in numbers:
-        raise CxrflowError(
-            f"{row['model']} has no class {label!r}. Use one of {', '.join(model.classes)}."
-        )
-    if model.held_out is None:
-        raise CxrflowError(
-            f"{row['model']} held out no training images to choose a threshold on. "
-            "Train it again with --set validation_size=0.2."
-        )
-    unseen = store.artifacts.arrays(model.held_out)
-    _, shares = replace(model.fusion(), operating_point=None).decide(unseen["scores"])
-    point = choose(unseen["labels"], shares, numbers[fold(label)], sensitivity)
-    model = model.model_copy(update={"operating_point": point})
+    model, point = Manifest.load(store, row["manifest"]), None
+    if label is not None and sensitivity is not None:
+        point = fit_point(store, model, label, sensitivity)
 
-    metrics = {"accuracy": None, "macro_f1": None}
-    if row["dataset"] is not None:  # An imported model has no images here.
-        outcomes = own_test(store, row["model"], model).outcomes
-        metrics = classification_metrics(outcomes.truth, outcomes.predicted, model.classes)
-        paths = datasets.paths_by_id(datasets.read_entries(store, row["dataset"]))
-        compute(job, paths, model.stored_steps(), "Predicting")
-    made = model.model_copy(update={"metrics": metrics, "fits": []}).row(store)
-    made |= {"trainings": row["trainings"], "training_key": fingerprint(made["manifest"])}
-    published = publish_model(store, row["name"], row | made)
-    job.outcome.update(model=published["model"])
-    facts: dict[str, Any] = vars(point) | {"label": model.classes[point.label]}
-    return ThresholdResult(published["model"], **facts)
+    def predict(final: Manifest) -> None:
+        if row["dataset"] is not None:  # An imported model has no images here.
+            paths = datasets.paths_by_id(datasets.read_entries(store, row["dataset"]))
+            compute(job, paths, final.stored_steps(), "Predicting")
+
+    version = Version(model, row).at(point)
+    published = save(store, row["name"], version, predict)["model"]
+    job.outcome.update(model=published)
+    return ThresholdResult(published, **version.model.named_point() or {})

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from typing import Any
 
@@ -12,11 +12,10 @@ from cxrflow import __version__
 from cxrflow.datasets.protocol import Protocol
 from cxrflow.datasets.splits import Fit
 from cxrflow.evaluation.audit import Check
-from cxrflow.evaluation.metrics import classification_metrics, mean_metrics
 from cxrflow.hashing import content_hash, fingerprint
 from cxrflow.imaging.formats import PREPROCESSING_VERSION
 from cxrflow.store import schemas
-from cxrflow.store.models import publish_model
+from cxrflow.store.models import find_training
 from cxrflow.workflows import datasets, steps
 from cxrflow.workflows.backbones import feature_shape
 from cxrflow.workflows.blueprint import Blueprint, Request
@@ -24,10 +23,11 @@ from cxrflow.workflows.case import Reporting
 from cxrflow.workflows.compute import compute, compute_all
 from cxrflow.workflows.evaluate import evaluate
 from cxrflow.workflows.finetune import Labelled, Training, fine_tune
-from cxrflow.workflows.fitting import FitOutcome, Fitting
+from cxrflow.workflows.fitting import FitOutcome, Fitting, fit_metrics, mean_fit_metrics
 from cxrflow.workflows.ingest import IngestResult, Preview
 from cxrflow.workflows.job import Job
 from cxrflow.workflows.manifest import Fitted, Manifest
+from cxrflow.workflows.publishing import Version, publish
 from cxrflow.workflows.splitting import PARTS, Split, make_split, try_split
 
 _LIBRARIES = ("numpy", "pillow", "scikit-learn", "timm", "torch")
@@ -40,7 +40,7 @@ class TrainResult:
     recipe: str
     classes: tuple[str, ...]
     metrics: dict[str, Any]
-    """On the test part, with 95% intervals; with several fits, their means."""
+    """On the test part, with 95% intervals; with several fits and no threshold, their means."""
     audit: list[Check]
     report: str
     fits: list[dict[str, Any]]
@@ -51,6 +51,10 @@ class TrainResult:
     left_out: dict[str, int]
     without_patient: dict[str, int]
     """Images of each class whose patient is unknown, so that leakage is unchecked."""
+    operating_point: dict[str, Any] | None
+    """The name's target as fitted for this version, with the fields that ``threshold`` gives."""
+    threshold_error: str | None
+    """Why the name's target could not be fitted, so that the name still means another version."""
     ingest: IngestResult | None = None
 
 
@@ -85,18 +89,24 @@ def train(
     key = fingerprint(
         dataset, blueprint.settings(), split.name(), protocol.seed, PREPROCESSING_VERSION
     )
-    row = store[schemas.MODELS].row(training_key=key)
-    reused = row is not None
-    if row is None:
-        row = _fit_model(job, blueprint, split, paths, protocol) | {"training_key": key}
-    model = Manifest.load(store, row["manifest"])
-    compute(job, paths, model.stored_steps(), "Predicting")
+    found = find_training(store, key)
+    if found is None:
+        model, trainings = _fit_model(job, blueprint, split, paths, protocol)
+        columns = {"training_key": key, "trainings": trainings}
+    else:
+        model, columns = Manifest.load(store, found["manifest"]), found
+    made = {"dataset": dataset, "recipe": request.recipe_name, "run_id": job.run_id}
 
     name = request.name or re.sub(r"[^\w .+-]", "_", dataset).lstrip(" .+-")[:100] or "model"
-    made = {"dataset": dataset, "recipe": request.recipe_name, "run_id": job.run_id}
-    row = publish_model(store, name, row | made)
+    published = publish(
+        store,
+        name,
+        Version(model, columns | made).at(None),  # What was found may have another name's target.
+        lambda final: compute(job, paths, final.stored_steps(), "Predicting"),
+    )
     # A job beside this one may have published the same training first, and then its fit stands.
-    model = Manifest.load(store, row["manifest"])
+    row = published.row
+    fits, model = model.fits, Manifest.load(store, row["manifest"])
     job.outcome.update(dataset=dataset, model=row["model"])
     [evaluation] = evaluate(job, [row], None, reporting)
     return TrainResult(
@@ -107,19 +117,21 @@ def train(
         metrics=evaluation.metrics,
         audit=evaluation.audit,
         report=evaluation.report,
-        fits=model.fits,
+        fits=model.fits or fits,  # Format 1 kept none with an operating point.
         protocol=protocol,
         calibrated=row["calibrated"],
-        reused=reused,
+        reused=found is not None,
         left_out=split.left_out(),
         without_patient=split.without_patient(),
+        operating_point=model.named_point(),
+        threshold_error=published.threshold_error,
     )
 
 
 def _fit_model(
     job: Job, blueprint: Blueprint, split: Split, paths: Mapping[str, str], protocol: Protocol
-) -> dict[str, Any]:
-    """Run every fit, store what the first one made, and return the model's row."""
+) -> tuple[Manifest, list[dict[str, Any]]]:
+    """Run every fit and store what the first one made. Gives the model and its ``trainings``."""
     recipe, fits = blueprint.recipe, split.plan.fits
     trainings = [_trainings(job, blueprint, split, fit, protocol.seed) for fit in fits]
     if recipe.fine_tuned:
@@ -134,24 +146,31 @@ def _fit_model(
         outcomes.append(fitting.run(_networks(job, blueprint, tuned)))
         records.append(_record(split, fit, outcomes[-1]))
         if len(fits) > 1:
-            accuracy = records[-1]["metrics"]["accuracy"]
-            job.progress.note(f"Fit {number} of {len(fits)}: test accuracy {accuracy:.1%}")
+            metrics = records[-1]["metrics"]
+            area = "" if metrics["roc_auc"] is None else f", ROC AUC {metrics['roc_auc']:.1%}"
+            job.progress.note(
+                f"Fit {number} of {len(fits)}: "
+                f"test balanced accuracy {metrics['balanced_accuracy']:.1%}{area}"
+            )
 
+    fusion = outcomes[0].fusion
     model = Manifest(
         recipe=recipe,
         classes=split.cohort.classes,
         fitted=outcomes[0].fitted,
-        temperature=outcomes[0].fusion.temperature,
+        temperature=fusion.temperature,
+        balance=fusion.balance,
         held_out=outcomes[0].held_out,
         familiarity=outcomes[0].familiarity,
         fitting=fingerprint(
             split.name(),
             [content_hash(o.test.tobytes()) for o in outcomes],
-            outcomes[0].fusion.temperature,
+            fusion.temperature,
+            *([asdict(fusion.balance)] if fusion.balance else []),
         ),
         split=split.name(),
         protocol=protocol,
-        metrics=mean_metrics([record["metrics"] for record in records]),
+        metrics=mean_fit_metrics([record["metrics"] for record in records]),
         fits=records,
         preprocessing=PREPROCESSING_VERSION,
         versions={library: version(library) for library in _LIBRARIES} | {"cxrflow": __version__},
@@ -171,13 +190,11 @@ def _fit_model(
             ]
         )
     job.store[schemas.TESTED].tidy()
-    return model.row(job.store) | {
-        "trainings": [
-            {"network": network, "repeat": fit.repeat, "fold": fit.fold, "training": training.key}
-            for fit, of_fit in zip(fits, trainings, strict=True)
-            for network, training in of_fit.items()
-        ],
-    }
+    return model, [
+        {"network": network, "repeat": fit.repeat, "fold": fit.fold, "training": training.key}
+        for fit, of_fit in zip(fits, trainings, strict=True)
+        for network, training in of_fit.items()
+    ]
 
 
 def _trainings(
@@ -221,7 +238,7 @@ def _networks(job: Job, blueprint: Blueprint, tuned: Mapping[str, Training]) -> 
 def _record(split: Split, fit: Fit, outcome: FitOutcome) -> dict[str, Any]:
     def measure(rows: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
         truth = split.cohort.labels[rows]
-        return classification_metrics(truth, scores.argmax(axis=1), split.cohort.classes)
+        return fit_metrics(truth, *outcome.fusion.decide(scores), split.cohort.classes)
 
     return {
         "repeat": fit.repeat,

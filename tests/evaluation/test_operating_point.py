@@ -53,3 +53,11 @@ def test_a_threshold_needs_negatives():
     truth, chances = draw(np.random.default_rng(0), 30)
     with pytest.raises(CxrflowError, match="another class"):
         choose(truth[:30], chances[:30], 0, 0.9)
+
+
+def test_prevalence_decides_among_the_classes_that_have_no_threshold():
+    probabilities, prevalence = np.array([[0.6, 0.2, 0.2], [0.5, 0.4, 0.1]]), (0.8, 0.1, 0.1)
+    point = OperatingPoint(label=1, target=0.9, threshold=0.3, sensitivity=1, specificity=1)
+    assert decide(probabilities, point).tolist() == [0, 1]
+    assert decide(probabilities, point, prevalence).tolist() == [2, 1]
+    assert decide(probabilities[1:], None, prevalence).tolist() == [1]

@@ -2,7 +2,12 @@ import numpy as np
 import pytest
 
 from cxrflow.errors import CxrflowError
-from cxrflow.heads.calibration import TEMPERATURES, fit_temperature, probabilities
+from cxrflow.heads.calibration import (
+    TEMPERATURES,
+    fit_temperature,
+    fit_with_intercepts,
+    probabilities,
+)
 
 
 @pytest.mark.parametrize("temperature", [0.02, 1, 30])
@@ -33,3 +38,22 @@ def test_misleading_scores_give_even_odds_in_the_same_order():
 def test_labels_that_do_not_match_the_scores_are_refused(labels):
     with pytest.raises(CxrflowError, match="labels"):
         fit_temperature(np.eye(2), labels)
+
+
+def test_planted_intercepts_are_recovered_from_rows_drawn_at_another_prevalence():
+    rng = np.random.default_rng(0)
+    labels, prevalence = np.arange(9000) % 3, np.array([0.8, 0.15, 0.05])
+    evidence = np.eye(3)[labels] + rng.standard_normal((9000, 3))  # The log likelihoods.
+    shift = np.array([2.0, 0, -1])
+    temperature, intercepts = fit_with_intercepts(
+        5 * (evidence + shift), labels, prevalence, np.zeros(3)
+    )
+    assert temperature == pytest.approx(5, rel=0.06)
+    assert np.ptp(intercepts + shift * 5 / temperature - np.log(prevalence)) < 0.1
+
+
+@pytest.mark.parametrize("labels", [[0, 0, 1, 1], [0, 0, 0, 0]])
+def test_a_class_with_no_held_out_row_can_still_be_called(labels):
+    prevalence = np.array([0.6, 0.3, 0.1])
+    fitted = fit_with_intercepts(np.eye(3)[labels], labels, prevalence, np.log(prevalence))
+    assert (probabilities(np.eye(3), *fitted) / prevalence).argmax(axis=1).tolist() == [0, 1, 2]

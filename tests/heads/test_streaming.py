@@ -45,3 +45,18 @@ def test_repeated_landmarks_in_few_dimensions_are_harmless(blobs, gamma):
     X, y = blobs(rows=100, classes=2, width=2, apart=8)
     X, y = np.tile(X, (5, 1)), np.tile(y, 5)
     assert StreamingKernelClassifier(gamma=gamma, landmarks=200).fit(X, y).score(X, y) > 0.95
+
+
+def test_balanced_is_the_fit_to_rows_repeated_until_the_classes_are_even(blobs):
+    X, y = blobs(rows=60, classes=4)
+    y = y.clip(max=1)
+    even = np.repeat(np.arange(60), np.where(y == 0, 3, 1))
+    head = StreamingKernelClassifier(ridge=1, gamma=0.05, standardize=False, balanced=True).fit(
+        X, y
+    )
+    kernel = rbf_kernel(X.astype(np.float64), X[even], gamma=0.05)
+    ones, penalty = np.ones((90, 1)), head.penalty_ * 90 / 60
+    system = np.block([[kernel[even] + penalty * np.eye(90), ones], [ones.T, 0]])
+    solution = np.linalg.solve(system, np.vstack([2 * np.eye(2)[y[even]] - 1, np.zeros(2)]))
+    expected = kernel @ solution[:90] + solution[90]
+    np.testing.assert_allclose(head.class_scores(X), expected, atol=2e-3)

@@ -62,3 +62,11 @@ def test_a_cycle_of_votes_goes_to_the_largest_summed_margin():
 def test_a_bad_setting_is_named(blobs, setting):
     with pytest.raises(CxrflowError, match=next(iter(setting))):
         KernelSVM(**setting).fit(*blobs())
+
+
+def test_balanced_decides_as_scikit_learn_does_with_class_weights(blobs):
+    X, y = blobs(rows=900, classes=6, apart=0.3)
+    y = y.clip(max=2)
+    reference = SVC(C=1, gamma=0.02, class_weight="balanced", break_ties=True).fit(X[:300], y[:300])
+    head = KernelSVM(C=1, gamma=0.02, standardize=False, balanced=True).fit(X[:300], y[:300])
+    np.testing.assert_array_equal(head.predict(X[300:]), reference.predict(X[300:]))

@@ -145,16 +145,26 @@ def test_a_large_training_set_gets_the_streaming_head(trained, tiny):
     assert result.metrics["accuracy"] > 0.6
 
 
-def test_the_label_is_the_argmax_of_the_weighted_member_scores(mixed):
-    ws, result = mixed
-    fused = {}
-    for row in ws.query("from member_scores").to_pylist():
+@pytest.mark.parametrize("decision", ["balanced", "argmax"])
+def test_the_label_follows_from_the_weighted_member_scores(mixed, decision):
+    ws, _ = mixed
+    recipe = Path(ws.store.root).with_name("mixed.toml")
+    ws = cxrflow.open(shutil.copytree(ws.store.root, recipe.with_name(decision)), progress=False)
+    result = ws.train(
+        "phantoms", recipe=recipe, name="mixed", set={"decision": decision}, audit=False
+    )
+    model, fused = ws.model("mixed").manifest, {}
+    shift = 0
+    if decision == "balanced":
+        shift = model.temperature * (model.balance.intercepts - np.log(model.balance.prevalence))
+    for row in ws.query("from member_scores where model = ?", [result.model]).to_pylist():
         weight = 2 if row["member"] == "atoms" else 1
         fused[row["image_id"]] = fused.get(row["image_id"], 0) + weight * np.array(row["scores"])
-    for row in ws.query("from predictions").to_pylist():
-        assert row["label"] == result.classes[fused[row["image_id"]].argmax()]
+    for row in ws.query("from predictions where model = ?", [result.model]).to_pylist():
+        assert row["label"] == result.classes[(fused[row["image_id"]] + shift).argmax()]
     assert result.calibrated
-    assert value(ws, "select count(*) from curves where validation_loss is not null") == 2
+    epochs = "select count(*) from curves where validation_loss is not null and model = ?"
+    assert ws.query(epochs, [result.model])[0][0].as_py() == 2
 
 
 def test_codes_use_training_atoms_and_never_an_images_own(mixed):
@@ -193,7 +203,7 @@ def test_no_fitted_part_depends_on_a_test_image(phantoms, tmp_path):
         manifests.append(Manifest.load(ws.store, find_model(ws.store, model)["manifest"]))
     assert manifests[0].split != manifests[1].split
     assert manifests[0].artifacts() == manifests[1].artifacts()
-    assert manifests[0].temperature == manifests[1].temperature
+    assert manifests[0].fusion() == manifests[1].fusion()
 
 
 def test_a_finished_network_is_not_trained_again_and_a_parents_images_count_as_seen(trained, tiny):
