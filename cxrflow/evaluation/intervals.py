@@ -59,6 +59,10 @@ def mean_spread(figure: Figure, value: float | None, rng: np.random.Generator) -
 
 def _spread(figure: Figure, classes: list[int], value: float, rng: np.random.Generator) -> Spread:
     replicates = figure.replicates[classes]
+    # The imagined patient makes up for one class's understated variance. Expand for the others'.
+    expansion = np.sqrt(1 + (_understated(figure.support[classes]) - 1) * (1 - 1 / len(classes)))
+    middle = replicates.mean(axis=1, keepdims=True)
+    replicates = middle + expansion[:, None] * (replicates - middle)
     shares = np.array([imagined_share(figure.support[c], rng, len(classes)) for c in classes])
     centre = figure.value[classes].mean()
     drift = replicates.mean() - centre
@@ -80,8 +84,12 @@ def paired_spread(first: Figure, second: Figure, value: float, disagreement: flo
     gaps = first.replicates - second.replicates
     defined = ~np.isnan(gaps[:, 0])
     support = first.support[defined]
-    # The weights understate the variance of n groups by (n - 1) / (n + 1).
-    seen = gaps[defined].mean(axis=0).var() * (support.mean() + 1) / max(support.mean() - 1, 1)
+    seen = gaps[defined].mean(axis=0).var() * _understated(support.mean())
     imagined = _IMAGINED_PATIENTS * disagreement * np.mean(support**-2) / len(support) ** 2
     margin = Z * float(np.sqrt(seen + imagined))
     return Spread(value, max(value - margin, -1.0), min(value + margin, 1.0))
+
+
+def _understated(groups: np.ndarray) -> np.ndarray:
+    """How many times too small the replicates' variance is, for a mean over this many groups."""
+    return (groups + 1) / np.maximum(groups - 1, 1)

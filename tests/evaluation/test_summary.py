@@ -14,12 +14,12 @@ from cxrflow.evaluation.outcomes import Outcomes
 from cxrflow.evaluation.summary import by_value, difference, summarise
 
 EVEN, RARE = (1 / 3, 1 / 3, 1 / 3), (0.1, 0.45, 0.45)
-# The table in docs/evaluation.md takes 2,000. Fewer can show only a gross fault, so the bounds on
+# The table in docs/evaluation.md takes 1,000. Fewer can show only a gross fault, so the bounds on
 # coverage give way by the noise that they leave.
 TRIALS = int(os.environ.get("CXRFLOW_COVERAGE_TRIALS", 200))
 SLACK = 0.03 if TRIALS < 1000 else 0
-POPULATION = 200 * min(TRIALS, 2000)
-SEEDS = range(100_000, 100_000 + TRIALS)
+POPULATION = 200 * TRIALS
+SEEDS = range(200_000, 200_000 + TRIALS)
 
 
 def simulate(seed, images, prior=EVEN, skill=1.8, folds=1, rival=False):
