@@ -73,6 +73,15 @@ def write_bytes(location: Location, data: bytes) -> None:
         file.write(data)
 
 
+def touch(location: str) -> None:
+    """Make an empty file, or set its time to now. That takes no space on a disk."""
+    if is_remote(location):
+        _s3().write(location, b"")
+    else:
+        Path(location).parent.mkdir(exist_ok=True)
+        Path(location).touch()
+
+
 def check_writable(location: Location) -> str:
     """The absolute form of an output file's location, checked before the work that fills it."""
     place = absolute(location)

@@ -42,10 +42,18 @@ from cxrflow.workflows.datasets import require_dataset
 from cxrflow.workflows.evaluate import Evaluation, evaluate
 from cxrflow.workflows.extract import ExtractResult
 from cxrflow.workflows.files import Source
-from cxrflow.workflows.forget import Erasure, erase, plan_erasure
+from cxrflow.workflows.forget import (
+    Erasure,
+    Whom,
+    finish_erasure,
+    forget,
+    plan_erasure,
+    purge_forgotten,
+)
 from cxrflow.workflows.ingest import IngestResult
 from cxrflow.workflows.job import Job, running
 from cxrflow.workflows.model import Model
+from cxrflow.workflows.repair import repair as repair_store
 from cxrflow.workflows.score import ScoreResult
 from cxrflow.workflows.settings import Device, Execution, Precision
 from cxrflow.workflows.stage import Warm
@@ -307,14 +315,24 @@ class Workspace:
             for key, file in files.items()
         ]
 
-    def verify(self) -> Verdict:
-        """Look for repeated keys, missing or altered artifacts and dangling rows."""
-        return verify(self.store)
+    def verify(self, *, repair: bool = False) -> Verdict:
+        """Read the whole store for damage. ``repair`` drops what is damaged and can be rebuilt."""
+        if not repair:
+            return verify(self.store)
+        self.store.require()
+        given = self.store, Execution("inline"), self._progress, self._warm, "repair", {}
+        with running(*given, exclusive=True) as job:
+            return repair_store(job)
 
     def compact(self, *, purge: bool = False) -> Cleaned:
         """Merge small files and refresh indexes. ``purge`` frees all old versions at once."""
         with self._upkeep("compact", {"purge": purge}, exclusive=purge):
-            return cleanup.compact(self.store, purge)
+            before = self.store.size()
+            if not purge:
+                cleanup.tidy_store(self.store)
+            elif finish_erasure(self.store) is None:
+                cleanup.compact_alone(self.store, purge_forgotten)
+            return Cleaned(before, self.store.size(), [])
 
     def remove(
         self,
@@ -327,25 +345,27 @@ class Workspace:
         """Delete model versions, extracted features, cached pixels, or all that nothing uses."""
         given = {"model": model, "features": features, "pixels": pixels, "unused": unused}
         with self._upkeep("remove", given, exclusive=True):
-            return cleanup.remove(self.store, listed(model), listed(features), pixels, unused)
+            before = self.store.size()
+            removed = cleanup.remove(self.store, listed(model), listed(features), pixels, unused)
+            finish_erasure(self.store)
+            return Cleaned(before, self.store.size(), removed)
 
     def forget(
         self,
         *images: Location,
         patient: str | None = None,
         dataset: str | None = None,
+        issuer: str | None = None,
         yes: bool = False,
     ) -> Erasure:
         """Erase images or a patient for good. Without ``yes``, only say what would go."""
-        wanted = [str(image) for image in images], patient, dataset
+        whom = Whom([str(image) for image in images], patient, dataset, issuer)
         if not yes:
-            return plan_erasure(self.store, *wanted)
+            return plan_erasure(self.store, whom)
         # The run's record must not name whom it erased, even in an error.
         with self._upkeep("forget", {}, exclusive=True) as run:
             run["error"] = None
-            erasure = plan_erasure(self.store, *wanted)
-            erase(self.store, erasure)
-        return replace(erasure, erased=True)
+            return forget(self.store, whom)
 
     def export(self, model: str, file: Location) -> Moved:
         """Write a model as one file, with no path or patient id in it."""
@@ -367,12 +387,23 @@ class Workspace:
         self, command: str, given: Mapping[str, Any], exclusive: bool
     ) -> AbstractContextManager[dict[str, Any]]:
         self.store.require()
+        if not exclusive:
+            self._finish_erasure()
         return recorded(self.store, command, given, exclusive)
 
     def _job(
         self, command: str, options: Mapping[str, Any], given: Mapping[str, Any]
     ) -> AbstractContextManager[Job]:
         arguments = {k: v for k, v in {**given, **options}.items() if v is not None}
+        self._finish_erasure()
         return running(
             self.store, execution_of(options), self._progress, self._warm, command, arguments
         )
+
+    def _finish_erasure(self) -> None:
+        """No job may use images that an interrupted ``forget`` has yet to erase."""
+        if self.store.exists() and self.store.erasure.pending() is not None:
+            with recorded(self.store, "forget", {}, exclusive=True) as run:
+                run["error"] = None
+                self._progress.note("Finishing an interrupted `forget`")
+                finish_erasure(self.store)

@@ -1,6 +1,7 @@
 """The commands that check, tidy, erase and move what is stored."""
 
 import sys
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, confirm
@@ -18,10 +19,18 @@ if TYPE_CHECKING:
 
 
 @with_flags(STORE)
-def verify(store: str | None, as_json: bool) -> None:
-    """Check the store for repeated keys, damaged artifacts and dangling rows."""
-    verdict = cxrflow.open(store).verify()
-    Output(store, as_json).show(verdict, _verdict)
+def verify(
+    repair: Annotated[
+        bool,
+        Option("--repair", help="Drop what is damaged and can be rebuilt. Runs beside no job."),
+    ] = False,
+    *,
+    store: str | None,
+    as_json: bool,
+) -> None:
+    """Read the whole store for damaged rows, indexes and artifacts."""
+    verdict = cxrflow.open(store).verify(repair=repair)
+    Output(store, as_json).show(verdict, partial(_verdict, repair=repair))
     if not verdict.ok:
         raise Exit(1)
 
@@ -47,9 +56,7 @@ def remove(
     pixels: Annotated[bool, Option("--pixels", help="Cached pixels and feature maps.")] = False,
     unused: Annotated[
         bool,
-        Option(
-            "--unused", help="Tables, weights and checkpoints that no model or feature set uses."
-        ),
+        Option("--unused", help="Tables, weights, checkpoints and images that nothing uses."),
     ] = False,
     *,
     store: str | None,
@@ -67,6 +74,7 @@ def forget(
     images: Annotated[list[str] | None, Argument(help="Image ids or paths.")] = None,
     patient: Annotated[str | None, Option(help="Every image of this patient.")] = None,
     dataset: Annotated[str | None, Option(help="The dataset whose patient is meant.")] = None,
+    issuer: Annotated[str | None, Option(help="The issuer of that patient's id.")] = None,
     yes: Annotated[bool, Option("--yes", help="Do not ask first.")] = False,
     *,
     store: str | None,
@@ -77,12 +85,12 @@ def forget(
     if not yes:
         _erasure(
             Output(store, False, sys.stderr),
-            workspace.forget(*named, patient=patient, dataset=dataset),
+            workspace.forget(*named, patient=patient, dataset=dataset, issuer=issuer),
         )
         if not sys.stdin.isatty():
             raise CxrflowError("Nothing was erased. To erase this, repeat the command with --yes.")
         confirm("Erase this for good?", abort=True, err=True)
-    result = workspace.forget(*named, patient=patient, dataset=dataset, yes=True)
+    result = workspace.forget(*named, patient=patient, dataset=dataset, issuer=issuer, yes=True)
     Output(store, as_json).show(result, _erasure)
 
 
@@ -109,16 +117,19 @@ def import_(
     Output(store, as_json).show(cxrflow.open(store).import_(file, name=name), _imported)
 
 
-def _verdict(out: Output, verdict: "Verdict") -> None:
+def _verdict(out: Output, verdict: "Verdict", repair: bool) -> None:
     found = plural(len(verdict.problems), "problem") if verdict.problems else "no problems"
     out.line(
         f"Checked {plural(verdict.tables, 'table')}, {plural(verdict.rows, 'row')} "
         f"and {plural(verdict.artifacts, 'artifact')}: {found}."
     )
-    if verdict.problems:
-        out.table(
-            ["problem", "where", "detail"], [(p.kind, p.where, p.detail) for p in verdict.problems]
-        )
+    for title, problems in (("repaired", verdict.repaired), ("problem", verdict.problems)):
+        if problems:
+            out.table([title, "where", "detail"], [(p.kind, p.where, p.detail) for p in problems])
+    if verdict.unchecked:
+        out.line(f"{plural(verdict.unchecked, 'row')} of format 1 have no checksum to check.")
+    if verdict.unchecked or (verdict.problems and not repair):
+        out.next("verify", "--repair")
 
 
 def _cleaned(out: Output, result: "Cleaned") -> None:

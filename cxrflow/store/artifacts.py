@@ -1,4 +1,4 @@
-"""Files kept beside the tables: immutable blobs named by hash, and training checkpoints."""
+"""Files kept beside the tables: immutable blobs named by hash, checkpoints and intents."""
 
 import functools
 import hashlib
@@ -45,6 +45,23 @@ class Artifacts:
             raise _damaged(self.location(digest), "altered")
         return data
 
+    def fault(self, digest: str) -> str | None:
+        """``missing`` or ``altered``, unless the artifact is whole."""
+        try:
+            data = locations.read_bytes(self.location(digest))
+        except FileNotFoundError:
+            return "missing"
+        return None if content_hash(data) == digest else "altered"
+
+    def restore(self, digest: str, data: bytes) -> None:
+        """Put back pretrained weights that were lost."""
+        if content_hash(data) != digest:
+            raise CxrflowError(
+                f"These weights differ from those that {self.location(digest)} held. "
+                "Restore that file from a backup."
+            )
+        self.put(data)
+
     def path(self, digest: str) -> Path:
         """A local file whose hash has been checked, for arrays and weights."""
         path = self.unchecked_path(digest)
@@ -85,8 +102,8 @@ def _hash_of(path: Path, changed: int) -> str:
 
 def _damaged(location: locations.Location, fault: str) -> CxrflowError:
     return CxrflowError(
-        f"The store's file {location} is {fault}. Restore it from a backup; "
-        "`cxrflow verify` checks the rest."
+        f"The store's file {location} is {fault}. Run `cxrflow verify --repair`, "
+        "or restore it from a backup."
     )
 
 
@@ -107,3 +124,22 @@ class Checkpoints:
 
     def discard(self, training: str) -> None:
         locations.remove(f"{self.folder}/{training}")
+
+
+@dataclass(frozen=True)
+class Intent:
+    """A JSON note of work that has begun, and that must be finished even after a crash."""
+
+    location: str
+
+    def record(self, work: object) -> None:
+        locations.write_bytes(self.location, canonical_json(work))
+
+    def pending(self) -> Any:
+        try:
+            return json.loads(locations.read_bytes(self.location))
+        except FileNotFoundError:
+            return None
+
+    def clear(self) -> None:
+        locations.remove(self.location)

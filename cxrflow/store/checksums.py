@@ -19,10 +19,18 @@ def checksums(rows: pa.Table) -> np.ndarray:
 
 
 def altered(rows: pa.Table) -> np.ndarray:
-    """A mask of the whole rows that do not match their checksum. A row may have none."""
-    stored, values = rows[CHECKSUM.name], rows.drop_columns(CHECKSUM.name)
-    differs = pc.not_equal(stored, pa.array(checksums(values)))
-    return np.asarray(differs.fill_null(False))
+    """A mask of the whole rows that do not match their checksum.
+
+    A row from before format 2 has none, and then only a vector of zeros gives damage away.
+    """
+    names, verdict = rows.column_names, pa.nulls(len(rows), pa.bool_())
+    if CHECKSUM.name in names:
+        computed = checksums(rows.drop_columns(CHECKSUM.name))
+        verdict = pc.not_equal(rows[CHECKSUM.name], pa.array(computed))
+    if verdict.null_count and "vector" in names:
+        vectors = np.asarray(pc.list_flatten(rows["vector"])).reshape(len(rows), -1)
+        verdict = pc.coalesce(verdict, pa.array(~vectors.any(axis=1)))
+    return np.asarray(verdict.fill_null(False))
 
 
 def _of_fields(names: list[str], columns: list[pa.Array]) -> np.ndarray:

@@ -9,7 +9,7 @@ import lance
 from cxrflow import locations
 from cxrflow.datasets.finding import STORE_MARKER
 from cxrflow.errors import CxrflowError
-from cxrflow.store.artifacts import Artifacts, Checkpoints
+from cxrflow.store.artifacts import Artifacts, Checkpoints, Intent
 from cxrflow.store.schemas import FORMAT_VERSION, TableSpec
 from cxrflow.store.table import Table
 from cxrflow.store.versions import open_dataset
@@ -25,6 +25,7 @@ class Store:
         self.root = root if locations.is_remote(root) else str(Path(root).resolve())
         self.artifacts = Artifacts(f"{self.root}/artifacts")
         self.checkpoints = Checkpoints(f"{self.root}/checkpoints")
+        self.erasure = Intent(f"{self.root}/erasure.json")
         self._marker = f"{self.root}/{STORE_MARKER}"
         self._session = _new_session()
         self._remembered: dict[str, tuple[object, list[dict[str, Any]]]] = {}
@@ -63,8 +64,7 @@ class Store:
 
     def create(self) -> None:
         """Make sure that the store exists, at the start of a job."""
-        # Another process may have dropped a table and made it again since this one last looked.
-        self._session = _new_session()
+        self.clear_cache()
         if self.exists():
             return
         # A job starting beside this one writes the marker before anything else that is visible.
@@ -104,11 +104,19 @@ class Store:
         dataset = self.dataset(name)
         return None if dataset is None else self[TableSpec.stored(name, dataset.schema)]
 
+    def tables(self) -> list[Table]:
+        return [table for name in self.table_names() if (table := self.stored_table(name))]
+
     def drop_table(self, name: str) -> None:
         # Versions go first, so that an interrupted drop leaves no table with missing data.
         locations.remove(f"{self._table_location(name)}/_versions")
         locations.remove(self._table_location(name))
+        self.clear_cache()
+
+    def clear_cache(self) -> None:
+        """A table may have been dropped and made again, or damaged, since it was last read."""
         self._session = _new_session()
+        self._remembered.clear()
 
     def size(self) -> int:
         return sum(file.size for file in locations.files_under(self.root))

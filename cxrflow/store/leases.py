@@ -1,21 +1,28 @@
-"""Which jobs are alive. Each keeps a small file fresh for as long as it runs."""
+"""Which jobs are alive. Each keeps a file fresh for as long as it runs.
+
+The file is empty, and its name says all, so that a job can start on a full disk.
+"""
 
 import contextlib
-import json
+import functools
 import os
+import re
 import socket
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import astuple, dataclass
+from pathlib import Path
 
 import psutil
 
 from cxrflow import locations
 from cxrflow.errors import CxrflowError
+from cxrflow.hashing import fingerprint
 from cxrflow.store.directory import Store
 
 _RENEW_SECONDS, _EXPIRE_SECONDS = 20, 180
+_NAME = re.compile(r"(\w+)=(\w+)=(True|False)=([\w.-]*)=(\w+)=(\d+)=(\d+)")
 
 
 @dataclass(frozen=True)
@@ -24,8 +31,14 @@ class Lease:
     command: str
     exclusive: bool
     host: str
+    namespace: str
+    """Names the processes among which ``pid`` means this job."""
     pid: int
-    process_started: float
+    process_started: int
+
+    @property
+    def file_name(self) -> str:
+        return "=".join(map(str, astuple(self)))
 
 
 @contextlib.contextmanager
@@ -34,16 +47,16 @@ def holding(store: Store, run_id: str, command: str, exclusive: bool) -> Iterato
 
     Each job announces itself before it looks, so of two that start at once, one sees the other.
     """
-    me = Lease(run_id, command, exclusive, socket.gethostname(), os.getpid(), _started(os.getpid()))
-    location, content = f"{store.root}/leases/{run_id}", json.dumps(asdict(me)).encode()
-    ended = threading.Event()
+    host, pid = re.sub(r"[^\w.-]", "_", socket.gethostname()), os.getpid()
+    me = Lease(run_id, command, exclusive, host, _namespace(), pid, _started(pid))
+    location, ended = f"{store.root}/leases/{me.file_name}", threading.Event()
 
     def renew() -> None:
         while not ended.wait(_RENEW_SECONDS):
             with contextlib.suppress(OSError, CxrflowError):
-                locations.write_bytes(location, content)
+                locations.touch(location)
 
-    locations.write_bytes(location, content)
+    locations.touch(location)
     renewal = threading.Thread(target=renew, name="cxrflow-lease", daemon=True)
     renewal.start()
     try:
@@ -64,10 +77,11 @@ def holding(store: Store, run_id: str, command: str, exclusive: bool) -> Iterato
 def live_leases(store: Store, sweep: bool = False) -> list[Lease]:
     live = []
     for file in locations.files_under(f"{store.root}/leases"):
-        if file.location.endswith(".draft"):
-            continue
-        with contextlib.suppress(FileNotFoundError):
-            lease = Lease(**json.loads(locations.read_bytes(file.location)))
+        if found := _NAME.fullmatch(file.location.rpartition("/")[2]):
+            run_id, command, exclusive, host, namespace, pid, started = found.groups()
+            lease = Lease(
+                run_id, command, exclusive == "True", host, namespace, int(pid), int(started)
+            )
             if _alive(lease, file.modified):
                 live.append(lease)
             elif sweep:
@@ -77,17 +91,26 @@ def live_leases(store: Store, sweep: bool = False) -> list[Lease]:
 
 def _alive(lease: Lease, renewed: float) -> bool:
     fresh = time.time() - renewed < _EXPIRE_SECONDS
-    if lease.host != socket.gethostname():
+    if lease.namespace != _namespace():
         return fresh
     # A suspended job renews nothing, but its start time tells it from a later process.
     started = _started(lease.pid)
     return started > 0 and (fresh or abs(started - lease.process_started) < 5)
 
 
-def _started(pid: int) -> float:
+@functools.cache
+def _namespace() -> str:
+    """Containers can share a host name and still not see each other's processes."""
+    boot, processes = Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/ns/pid")
+    if not boot.exists() or not processes.exists():
+        return fingerprint(socket.gethostname())
+    return fingerprint(boot.read_text(), processes.stat().st_ino)
+
+
+def _started(pid: int) -> int:
     """When a process began, or 0 if it is not running."""
     try:
         process = psutil.Process(pid)
-        return 0.0 if process.status() == psutil.STATUS_ZOMBIE else float(process.create_time())
+        return 0 if process.status() == psutil.STATUS_ZOMBIE else int(process.create_time())
     except psutil.NoSuchProcess:
-        return 0.0
+        return 0

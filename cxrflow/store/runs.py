@@ -14,6 +14,7 @@ from cxrflow.errors import CxrflowError
 from cxrflow.store.directory import Store
 from cxrflow.store.leases import holding, live_leases
 from cxrflow.store.schemas import RUNS
+from cxrflow.store.versions import DamagedTable
 
 
 def now() -> datetime:
@@ -24,7 +25,10 @@ def now() -> datetime:
 def recorded(
     store: Store, command: str, arguments: Mapping[str, Any], exclusive: bool = False
 ) -> Iterator[dict[str, Any]]:
-    """Yield the run's row, which is stored again, with any changes, when the block ends."""
+    """Yield the run's row, which is stored again, with any changes, when the block ends.
+
+    An exclusive run frees space or repairs, so it goes on even if it cannot be recorded.
+    """
     run: dict[str, Any] = {
         "run_id": uuid.uuid4().hex,
         "command": command,
@@ -33,9 +37,11 @@ def recorded(
         "host": socket.gethostname(),
         "started": now(),
     }
+    tolerated = (OSError, DamagedTable) if exclusive else ()
     with holding(store, run["run_id"], command, exclusive):
-        store.upgrade()
-        store[RUNS].insert([run])
+        with contextlib.suppress(*tolerated):
+            store.upgrade()
+            store[RUNS].insert([run])
         try:
             yield run
         except BaseException as failure:
@@ -45,8 +51,9 @@ def recorded(
                 ending = {"status": status, "error": run.get("error", str(failure)), "ended": now()}
                 store[RUNS].upsert([run | ending])
             raise
-        store[RUNS].upsert([run | {"status": "done", "ended": now()}])
-        store[RUNS].tidy()
+        with contextlib.suppress(*tolerated):
+            store[RUNS].upsert([run | {"status": "done", "ended": now()}])
+            store[RUNS].tidy()
 
 
 def read_runs(store: Store) -> pa.Table:

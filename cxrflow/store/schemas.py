@@ -67,6 +67,10 @@ ENTRIES = _table(
     part=_TEXT,
     columns=_TEXT,
 )
+# Files that have left `files` or `entries`, or that a dataset refused: whose they were.
+UNLISTED = _table(
+    "unlisted", {"dataset": _TEXT, "path": _TEXT, "image_id": _TEXT}, patient_id=_TEXT
+)
 UNMATCHED = _table("unmatched", {"dataset": _TEXT, "source": _TEXT, "kind": _TEXT, "name": _TEXT})
 COPIES = _table("copies", {"images": _TEXT, "image_id": _TEXT, "copy_id": _TEXT})
 SIDES = _table(

@@ -11,10 +11,12 @@ import lance
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cxrflow.locations import files_under, remove
+from cxrflow.locations import files_under, remove, sync_folders
 from cxrflow.store.checksums import CHECKSUM, altered, checksums
 from cxrflow.store.schemas import TableSpec
 from cxrflow.store.versions import DamagedTable, create_dataset, open_dataset
+
+KEY_INDEX = "key"
 
 _KEYS_PER_FILTER = 2_000
 _ROWS_PER_LOOKUP, _WIDE_ROWS_PER_LOOKUP = 30, 4  # A scan of so many rows beats one look-up.
@@ -22,6 +24,7 @@ _RETRIES, _RETRY_TIME = 200, timedelta(minutes=10)
 _UNINDEXED_ROWS = 2_000
 _SMALL_FRAGMENTS = 32
 _FRAGMENT_BYTES = 64 << 20
+_REWRITTEN_AT_ONCE = 16 * _FRAGMENT_BYTES
 _KEY_BYTES = 64
 _OLD_VERSION = timedelta(hours=1)  # Far longer than any one read or commit holds a version.
 _VERSIONS_BETWEEN_SWEEPS = 64
@@ -44,7 +47,7 @@ class Table:
 
     def __init__(self, spec: TableSpec, location: str, session: lance.Session) -> None:
         self.spec = spec
-        self._location = location
+        self.location = location
         self._session = session
 
     def read(
@@ -60,9 +63,9 @@ class Table:
         wanted = stored if checked else [name for name in columns if name in stored]
         with self._blamed():
             rows = dataset.to_table(columns=wanted or stored[:1], filter=where)
-        if CHECKSUM.name in wanted and altered(rows).any():
-            raise DamagedTable(self._location, "a row does not match its checksum")
-        return self._completed(rows, columns)
+        if checked and altered(rows).any():
+            raise DamagedTable(self.location, "a row does not match its checksum")
+        return (rows if set(columns) <= set(wanted) else self.completed(rows)).select(columns)
 
     def row(self, **values: object) -> dict[str, Any] | None:
         rows = self.read(matching(**values)).slice(0, 1).to_pylist()
@@ -91,7 +94,7 @@ class Table:
             return rows.filter(pc.is_in(rows[key], keys)).select(list(columns))
         if len(keys) == 1 and (only := keys[0].as_py()).isalnum():
             return self.read(f"{key} = '{only}'", columns)  # Quicker to pass than an expression.
-        parts = [self.read(where, columns) for where in _filters(key, keys)]
+        parts = [self.read(where, columns) for _, where in key_filters(key, keys)]
         return pa.concat_tables(parts or [self.spec.schema.empty_table().select(list(columns))])
 
     def insert(self, rows: NewRows) -> None:
@@ -118,7 +121,7 @@ class Table:
     def delete_among(
         self, column: str, values: Sequence[str], within: pc.Expression | None = None
     ) -> None:
-        for where in _filters(column, pa.array(values, pa.string())):
+        for _, where in key_filters(column, pa.array(values, pa.string())):
             self.delete(where if within is None else where & within)
 
     def tidy(self, *, now: bool = False) -> None:
@@ -127,7 +130,7 @@ class Table:
         if dataset is None:
             return
         # Losing a race to another writer costs nothing: the next job tidies instead.
-        with contextlib.suppress(OSError, RuntimeError):
+        with contextlib.suppress(OSError, RuntimeError), self._blamed():
             target = self._fragment_rows()
             small = [f for f in dataset.get_fragments() if f.physical_rows < target // 2]
             # Rewriting the same few rows adds versions, but no fragments.
@@ -147,35 +150,49 @@ class Table:
         dataset = self._open()
         if dataset is None:
             return
-        for name in _indices(dataset):
-            dataset.drop_index(name)  # An index holds the paths or vectors of deleted rows.
-        dataset.optimize.compact_files(
-            target_rows_per_fragment=self._fragment_rows(), materialize_deletions_threshold=0.0
-        )
-        self._index(dataset, allowed_lag=0)
+        with self._blamed():
+            for name in _indices(dataset):
+                dataset.drop_index(name)  # An index holds the paths or vectors of deleted rows.
+            # A few fragments at a time, so that a table larger than the free space can be purged.
+            while dataset.optimize.compact_files(
+                target_rows_per_fragment=self._fragment_rows(),
+                materialize_deletions_threshold=0.0,
+                max_source_bytes=_REWRITTEN_AT_ONCE,
+            ).fragments_removed:
+                dataset.cleanup_old_versions(timedelta(0), error_if_tagged_old_versions=False)
+            self._index(dataset, allowed_lag=0)
         # A version keeps the text of its own operation, such as the filter of a delete.
         dataset.update_config({"cxrflow.purged": str(dataset.version)})
+        self.drop_history()
+
+    def drop_history(self) -> None:
+        """Delete old versions and unfinished writes, which needs no free space. Run it alone."""
+        dataset = self._open()
+        if dataset is None:
+            return
         for tag in dataset.tags.list():
             dataset.tags.delete(tag)
-        dataset.cleanup_old_versions(timedelta(0), delete_unverified=True)
+        with self._blamed():
+            dataset.cleanup_old_versions(timedelta(0), delete_unverified=True)
         # A write that was killed before it took its name is a temporary file to Lance.
-        for file in files_under(self._location):
+        for file in files_under(self.location):
             if re.search(r"/\.tmp[^/]*$|#\d+$", file.location):
                 remove(file.location)
+        sync_folders(self.location)
 
     def _index(self, dataset: lance.LanceDataset, allowed_lag: int) -> None:
         if self.spec.index is None:
             return
         indices = _indices(dataset)
-        if "key" not in indices:
-            dataset.create_scalar_index(self.spec.index, "BTREE", name="key")
-        elif dataset.count_rows() - indices["key"].num_rows_indexed > allowed_lag:
-            dataset.optimize.optimize_indices(index_names=["key"])
+        if KEY_INDEX not in indices:
+            dataset.create_scalar_index(self.spec.index, "BTREE", name=KEY_INDEX)
+        elif dataset.count_rows() - indices[KEY_INDEX].num_rows_indexed > allowed_lag:
+            dataset.optimize.optimize_indices(index_names=[KEY_INDEX])
 
     def _fragment_rows(self) -> int:
-        return _FRAGMENT_BYTES // self._row_bytes()
+        return _FRAGMENT_BYTES // self.row_bytes()
 
-    def _row_bytes(self) -> int:
+    def row_bytes(self) -> int:
         return 256 + self._array_bytes(self.spec.schema.names)
 
     def _array_bytes(self, columns: Sequence[str]) -> int:
@@ -185,7 +202,7 @@ class Table:
         return sum(_byte_width(kind) for kind in kinds if isinstance(kind, fixed))
 
     def _open(self) -> lance.LanceDataset | None:
-        return open_dataset(self._location, self._session)
+        return open_dataset(self.location, self._session)
 
     def _merge(self, rows: NewRows, *, replace: bool) -> None:
         if not len(rows):
@@ -210,7 +227,7 @@ class Table:
         """The table, created if need be, with null columns for those that an older format lacks."""
         dataset = self._open()
         if dataset is None:
-            dataset = create_dataset(self._location, schema, self._session)
+            dataset = create_dataset(self.location, schema, self._session)
         while lacking := [field for field in schema if field.name not in dataset.schema.names]:
             try:
                 dataset.add_columns(lacking)
@@ -220,12 +237,13 @@ class Table:
                 dataset.checkout_latest()
         return dataset
 
-    def _completed(self, rows: pa.Table, columns: list[str]) -> pa.Table:
-        for name in columns:
-            if name not in rows.column_names:
-                field = self.spec.schema.field(name)
-                rows = rows.append_column(field, pa.nulls(len(rows), field.type))
-        return rows.select(columns)
+    def completed(self, rows: pa.Table) -> pa.Table:
+        """``rows`` with nulls for each of the table's columns that they lack."""
+        present = set(rows.column_names)
+        for field in self.spec.schema:
+            if field.name not in present:
+                rows = rows.append_column(field.name, pa.nulls(len(rows), field.type))
+        return rows
 
     @contextlib.contextmanager
     def _blamed(self) -> Iterator[None]:
@@ -233,18 +251,18 @@ class Table:
         try:
             yield
         except (OSError, ValueError, RuntimeError) as error:
-            if re.search(r"not found|corrupt|invalid magic|invalid range", str(error), re.I):
-                raise DamagedTable(self._location, error) from error
+            if re.search(r"not found:|corrupt|invalid range|Error\(Arrow", str(error), re.I):
+                raise DamagedTable(self.location, error) from error
             raise
 
     def _index_pays(self, dataset: lance.LanceDataset, new_rows: int) -> bool:
         """Through the index, a merge reads every column of the rows that are not indexed yet, which
         in a long job is all that it has stored. Without it, a merge reads every row's key."""
-        if (index := _indices(dataset).get("key")) is None:
+        if (index := _indices(dataset).get(KEY_INDEX)) is None:
             return False
         stored = dataset.count_rows()
         whole_rows = stored - index.num_rows_indexed + new_rows
-        return whole_rows * self._row_bytes() < stored * _KEY_BYTES
+        return whole_rows * self.row_bytes() < stored * _KEY_BYTES
 
 
 def _drop_old_versions(dataset: lance.LanceDataset) -> None:
@@ -267,9 +285,10 @@ def _byte_width(kind: pa.FixedSizeBinaryType | pa.FixedSizeListType) -> int:
     return kind.list_size * kind.value_type.byte_width if is_list else kind.byte_width
 
 
-def _filters(column: str, keys: pa.Array) -> list[pc.Expression]:
-    starts = range(0, len(keys), _KEYS_PER_FILTER)
-    return [pc.field(column).isin(keys.slice(start, _KEYS_PER_FILTER)) for start in starts]
+def key_filters(column: str, keys: pa.Array) -> Iterator[tuple[pa.Array, pc.Expression]]:
+    for start in range(0, len(keys), _KEYS_PER_FILTER):
+        some = keys.slice(start, _KEYS_PER_FILTER)
+        yield some, pc.field(column).isin(some)
 
 
 def _first_of_each_key(table: pa.Table, keys: list[str]) -> pa.Table:

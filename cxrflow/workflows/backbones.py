@@ -29,13 +29,16 @@ def stored_backbone(job: Job, backbone: str, file: str | None = None) -> Backbon
     suffix = "" if place is None else f"-{content_hash(locations.read_bytes(place))[:12]}"
     key, table = canonical_name(backbone) + suffix, job.store[schemas.BACKBONES]
     row = table.row(backbone=key)
-    if row is None:
+    if row is None or not locations.is_file(job.store.artifacts.location(row["weights"])):
         from cxrflow.nets.weights import fetch_weights
 
         job.progress.note(f"Loading the weights of {canonical_name(backbone)}")
         with nullcontext() if place is None else locations.local_copy(place) as path:
-            weights = job.store.artifacts.put(fetch_weights(backbone, path))
-        row = table.claim({"backbone": key, "weights": weights})
+            data = fetch_weights(backbone, path)
+        if row is None:
+            row = table.claim({"backbone": key, "weights": job.store.artifacts.put(data)})
+        else:
+            job.store.artifacts.restore(row["weights"], data)
     size = read_config(job.store.artifacts.unchecked_path(row["weights"])).size
     return Backbone(backbone + suffix, row["weights"], size)
 

@@ -15,6 +15,7 @@ from cxrflow.store import schemas
 from cxrflow.store.directory import Store
 from cxrflow.store.table import matching
 from cxrflow.workflows.files import ImageFiles, Source
+from cxrflow.workflows.owners import remember
 
 _ASSERTED = ("findings", "patient_id", "part")
 
@@ -78,6 +79,13 @@ def save_source(
     )
     unmatched.tidy()
 
+    # A refused file has no entry, but its path is stored, and `forget` must know whose it is.
+    files = store[schemas.FILES].read(source.holds, ["path", "image_id"])
+    unread = store[schemas.IMAGES].find(files["image_id"], ["width"])["width"].is_null()
+    refused = {file["path"]: file for file in files.filter(unread).to_pylist()}
+    owned = [entry for entry in labelling.entries if entry.path in refused and entry.patient_id]
+    remember(store, [key | refused[e.path] | {"patient_id": e.patient_id} for e in owned])
+
 
 def replace_entries(
     store: Store, dataset: str, source: Source, rows: list[dict[str, Any]]
@@ -93,7 +101,16 @@ def replace_entries(
     moved = {o["path"] for o in others if o["image_id"] in ids and not is_file(o["path"])}
     _adopt_spellings(rows, {f for o in others if o["path"] not in moved for f in o["findings"]})
 
-    gone = sorted(before.keys() - {row["path"] for row in rows} | moved)
+    missing = [before[path] for path in before.keys() - {row["path"] for row in rows}]
+    leaving = _really_gone(store, source, missing) + [o for o in others if o["path"] in moved]
+    gone = sorted(entry["path"] for entry in leaving)
+    disowned = [
+        old
+        for row in rows
+        if (old := before.get(row["path"])) is not None
+        and (old["image_id"] != row["image_id"] or (old["patient_id"] and not row["patient_id"]))
+    ]
+    remember(store, leaving + disowned)
     table.upsert([row for row in rows if row != before.get(row["path"])])
     table.delete_among("path", gone, within=here)
     table.tidy()
@@ -116,6 +133,23 @@ def patients_in_other_datasets(store: Store, dataset: str, patients: set[str]) -
     shared = others.filter(pc.is_in(others["patient_id"], pa.array(patients, pa.string())))
     counts = shared.group_by("dataset").aggregate([("patient_id", "count_distinct")]).to_pydict()
     return dict(zip(counts["dataset"], counts["patient_id_count_distinct"], strict=True))
+
+
+def _really_gone(
+    store: Store, source: Source, missing: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """An entry stays if its file is there, and only could not be read this time."""
+    if not missing:
+        return []
+    listed = set(source.listing.paths)
+    files = store[schemas.FILES].find([entry["path"] for entry in missing], ["image_id"])
+    images = store[schemas.IMAGES].find(files["image_id"], ["image_id", "error"]).to_pylist()
+    return [
+        entry
+        for entry, image in zip(missing, images, strict=True)
+        if image != {"image_id": entry["image_id"], "error": None}
+        or not (entry["path"] in listed or source.is_unreadable(entry["path"]))
+    ]
 
 
 def _adopt_spellings(rows: list[dict[str, Any]], established: set[str]) -> None:

@@ -17,9 +17,11 @@ from cxrflow.hardware import usable_cores
 from cxrflow.hashing import content_hash
 from cxrflow.imaging.formats import HEAD_BYTES, is_image
 from cxrflow.imaging.refusals import RefusedImage, check_file_size
+from cxrflow.store.directory import Store
 from cxrflow.store.schemas import FILES, FORGOTTEN
 from cxrflow.workflows.compute import Work
 from cxrflow.workflows.job import Job
+from cxrflow.workflows.owners import remember
 
 _FILES_PER_COMMIT = 20_000
 _FILES_PER_TASK = 32
@@ -55,6 +57,10 @@ class Source:
             f"There are no images in {self.path}. Give a folder that holds PNG, JPEG, TIFF, WebP, "
             "BMP or DICOM files; unpack archives first."
         )
+
+    def is_unreadable(self, path: str) -> bool:
+        """Whether the walk could not tell if a file is there, as under a folder it cannot list."""
+        return any(f"{path}/".startswith(f"{place}/") for place, _ in self.listing.unreadable)
 
     @property
     def holds(self) -> pc.Expression:
@@ -103,8 +109,8 @@ def identify(job: Job, source: Source) -> ImageFiles:
 
     changed = pc.indices_nonzero(pc.invert(unchanged)).to_pylist()
     unreadable = [{"path": path, "error": f"unreadable: {why}"} for path, why in listing.unreadable]
-    table.upsert(unreadable)
     parts = [before.filter(unchanged), pa.Table.from_pylist(unreadable, FILES.schema)]
+    _record(job.store, parts[1], stored)
     with ThreadPoolExecutor(
         _REMOTE_READERS if locations.is_remote(source.path) else 2 * usable_cores()
     ) as threads:
@@ -114,8 +120,8 @@ def identify(job: Job, source: Source) -> ImageFiles:
             barred = (
                 job.store[FORGOTTEN].find(read["image_id"], ["image_id"])["image_id"].is_valid()
             )
-            table.upsert(read.filter(pc.invert(barred)))
-            table.delete_among("path", read["path"].filter(barred).to_pylist())
+            _record(job.store, read.filter(pc.invert(barred)), stored)
+            _drop(job.store, read["path"].filter(barred).to_pylist(), stored)
             parts.append(
                 read.set_column(2, "error", pc.if_else(barred, FORGOTTEN_ERROR, read["error"]))
             )
@@ -124,12 +130,31 @@ def identify(job: Job, source: Source) -> ImageFiles:
     # A path that the walk passes over may have come in as a source of its own, and stays.
     absent = stored["path"].filter(pc.invert(pc.is_in(stored["path"], rows["path"]))).to_pylist()
     listed = set(listing.paths) if absent else set()
-    table.delete_among("path", [p for p in absent if p in listed or not locations.is_file(p)])
+    absent = [path for path in absent if not source.is_unreadable(path)]
+    _drop(job.store, [p for p in absent if p in listed or not locations.is_file(p)], stored)
     table.tidy()
     if not len(rows):
         raise source.has_no_images()
     not_images = len(paths) + len(unreadable) - len(rows)
     return ImageFiles(rows.sort_by("path"), listing.skipped + not_images)
+
+
+def _record(store: Store, rows: pa.Table, stored: pa.Table) -> None:
+    """A file that cannot be read just now, and so has no stamp, keeps the image that it had."""
+    if not len(rows):
+        return
+    old = stored.take(pc.index_in(rows["path"], stored["path"].combine_chunks()))
+    keeps = pc.and_(rows["stamp"].is_null(), old["image_id"].is_valid())
+    same = pc.equal(old["image_id"], rows["image_id"]).fill_null(False)
+    replaced = pc.and_not(old["image_id"].is_valid(), pc.or_(keeps, same))
+    remember(store, old.filter(replaced).to_pylist())
+    store[FILES].upsert(rows.filter(pc.invert(keeps)))
+
+
+def _drop(store: Store, paths: list[str], stored: pa.Table) -> None:
+    if paths:
+        remember(store, stored.filter(pc.field("path").isin(paths)).to_pylist())
+        store[FILES].delete_among("path", paths)
 
 
 def _read(job: Job, listing: Listing, chosen: list[int], threads: ThreadPoolExecutor) -> pa.Table:

@@ -1,27 +1,37 @@
 """Erasing images, and all that names them or their patient, from a store."""
 
-import json
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import PurePosixPath
-from typing import Any
+from dataclasses import asdict, dataclass, replace
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from cxrflow import locations
-from cxrflow.datasets.patients import well_known_patient
 from cxrflow.errors import CxrflowError
 from cxrflow.store import schemas
 from cxrflow.store.directory import Store
-from cxrflow.store.schemas import TableSpec
 from cxrflow.store.table import matching
 from cxrflow.workflows import datasets
 from cxrflow.workflows.browse import resolve_image
-from cxrflow.workflows.cleanup import purge_store, remove_reports
+from cxrflow.workflows.cleanup import drop_images, making_room, purge_store, reports_showing
+from cxrflow.workflows.mentions import erase_mentions
+from cxrflow.workflows.owners import images_of, rows_of
 
-_ERASED = "(erased)"
+
+@dataclass(frozen=True)
+class Whom:
+    """What the user asked to forget."""
+
+    images: list[str]
+    patient: str | None
+    dataset: str | None
+    issuer: str | None
+
+    def __post_init__(self) -> None:
+        if bool(self.images) == (self.patient is not None) or (
+            self.images and (self.dataset, self.issuer) != (None, None)
+        ):
+            raise CxrflowError(
+                "Give either image ids or paths, or --patient (with --dataset if needed)."
+            )
 
 
 @dataclass(frozen=True)
@@ -38,94 +48,92 @@ class Erasure:
     erased: bool = False
 
 
-def plan_erasure(
-    store: Store, images: Sequence[str], patient: str | None, dataset: str | None
-) -> Erasure:
+def plan_erasure(store: Store, whom: Whom) -> Erasure:
     """Find the images, with their resized or recompressed copies, and all that holds them."""
     store.require()
-    if bool(images) == (patient is not None) or (dataset is not None and patient is None):
-        raise CxrflowError(
-            "Give either image ids or paths, or --patient (with --dataset if needed)."
-        )
-    ids = {_resolve(store, image) for image in images}
-    ids = _with_copies(store, ids if patient is None else _of_patient(store, patient, dataset))
-    entries = _rows_of(store, schemas.ENTRIES, ids, ["dataset", "path", "patient_id"])
-    paths = {row["path"] for row in entries + _rows_of(store, schemas.FILES, ids, ["path"])}
-    headers = _rows_of(store, schemas.IMAGES, ids, ["patient_id"])
-    named = {row["patient_id"] for row in entries + headers} | {patient}
+    if (intent := store.erasure.pending()) is not None and intent["whom"] == asdict(whom):
+        return Erasure(**intent["erasure"])
+    ids = {_resolve(store, image) for image in whom.images}
+    if whom.patient is not None:
+        ids = images_of(store, whom.patient, whom.dataset, whom.issuer)
+    ids = _with_copies(store, ids)
+    entries = [
+        row
+        for spec in (schemas.ENTRIES, schemas.UNLISTED)
+        for row in rows_of(store, spec, ids, "dataset", "path", "patient_id")
+    ]
+    headers = rows_of(store, schemas.IMAGES, ids, "patient_id")
+    named = {row["patient_id"] for row in entries + headers} | {whom.patient}
+    holders = {row["dataset"] for row in entries} - {""}
     remaining = store[schemas.ENTRIES].read(~pc.field("image_id").isin(sorted(ids)), ["patient_id"])
-    gone = named - set(remaining["patient_id"].unique().to_pylist())
+    refused = store[schemas.UNLISTED].read(matching(image_id="")).to_pylist()
+    entries += [r for r in refused if r["patient_id"] == whom.patient and r["dataset"] in holders]
     splits = _trained_splits(store, ids)
     return Erasure(
         images=sorted(ids),
-        paths=sorted(paths),
-        datasets=sorted({row["dataset"] for row in entries}),
-        patients=sorted(filter(None, gone)),
-        models_to_retrain=[
-            m["model"] for m in store[schemas.MODELS].read().to_pylist() if m["split"] in splits
-        ],
-        reports=[f"{store.root}/{row['report']}" for row in _reports_showing(store, ids)],
+        paths=sorted({row["path"] for row in entries + rows_of(store, schemas.FILES, ids, "path")}),
+        datasets=sorted(holders),
+        patients=sorted(filter(None, named - set(remaining["patient_id"].unique().to_pylist()))),
+        models_to_retrain=[m["model"] for m in store.rows(schemas.MODELS) if m["split"] in splits],
+        reports=[f"{store.root}/{row['report']}" for row in reports_showing(store, ids)],
     )
 
 
-def erase(store: Store, erasure: Erasure) -> None:
-    """Needs the store alone. What finds the images goes last, so a repeat finishes the job."""
-    ids = set(erasure.images)
-    store[schemas.FORGOTTEN].insert([{"image_id": image} for image in ids])
-    store[schemas.FORGOTTEN_SPLITS].insert([{"split": s} for s in _trained_splits(store, ids)])
-    remove_reports(store, _reports_showing(store, ids))
-    for path in erasure.paths:
-        if path.startswith(f"{store.root}/"):  # The demo keeps its pictures in the store.
-            locations.remove(path)
-    _erase_mentions(store, erasure)
-    store[schemas.COPIES].delete_among("copy_id", erasure.images)
+def forget(store: Store, whom: Whom) -> Erasure:
+    """Needs the store alone. The intent is on disk before anything goes, and goes last."""
+    if (intent := store.erasure.pending()) is None or intent["whom"] != asdict(whom):
+        finish_erasure(store)
+        intent = {"whom": asdict(whom), "erasure": asdict(plan_erasure(store, whom))}
+        making_room(store, lambda: store.erasure.record(intent))
+    erasure = finish_erasure(store)
+    assert erasure is not None
+    return erasure
 
-    finders = [schemas.ENTRIES.name, schemas.FILES.name, schemas.IMAGES.name]
-    for name in [*(n for n in store.table_names() if n not in finders), *finders]:
-        table = store.stored_table(name)
-        if table and table.spec != schemas.FORGOTTEN and "image_id" in table.spec.schema.names:
-            table.delete_among("image_id", erasure.images)
+
+def finish_erasure(store: Store) -> Erasure | None:
+    """Carry out the recorded intent, if there is one. Each part can be done twice."""
+    if (intent := store.erasure.pending()) is None:
+        return None
+    erasure = Erasure(**intent["erasure"])
+    making_room(store, lambda: _erase(store, erasure))
+    store.erasure.clear()
+    return replace(erasure, erased=True)
+
+
+def purge_forgotten(store: Store) -> None:
+    """Purge the store, with any row that is still there of an image forgotten before."""
+    forgotten = set(store[schemas.FORGOTTEN].read()["image_id"].to_pylist())
+    store[schemas.FORGOTTEN_SPLITS].insert(
+        [{"split": s} for s in _trained_splits(store, forgotten)]
+    )
+    drop_images(store, forgotten)
     purge_store(store)
 
 
+def _erase(store: Store, erasure: Erasure) -> None:
+    store[schemas.FORGOTTEN].insert([{"image_id": image} for image in erasure.images])
+    for path in erasure.paths:
+        if path.startswith(f"{store.root}/"):  # The demo keeps its pictures in the store.
+            locations.remove(path)
+    # A path may hold someone else's image by now.
+    reused = store[schemas.FILES].find(erasure.paths, ["image_id"])["image_id"].to_pylist()
+    paths = [p for p, i in zip(erasure.paths, reused, strict=True) if not i or i in erasure.images]
+    erase_mentions(store, erasure.images, paths, erasure.patients, erasure.datasets)
+    _drop_emptied_sources(store, erasure)
+    purge_forgotten(store)
+
+
 def _resolve(store: Store, image: str) -> str:
-    """A forgotten id is accepted, so that an interrupted erasure can be repeated."""
-    return image if store[schemas.FORGOTTEN].row(image_id=image) else resolve_image(store, image)
-
-
-def _rows_of(
-    store: Store, spec: TableSpec, ids: set[str], columns: list[str]
-) -> list[dict[str, Any]]:
-    rows = store[spec].read(columns=["image_id", *columns])
-    return list(rows.filter(pc.is_in(rows["image_id"], pa.array(ids, pa.string()))).to_pylist())
-
-
-def _of_patient(store: Store, patient: str, dataset: str | None) -> set[str]:
-    if dataset is not None:
-        datasets.require_dataset(store, dataset)
-    entries = store[schemas.ENTRIES].read(matching(patient_id=patient)).to_pylist()
-    holders = sorted({entry["dataset"] for entry in entries})
-    if dataset is None and len(holders) > 1:
-        raise CxrflowError(
-            f"The datasets {', '.join(holders)} each have a patient {patient}, who may be "
-            "different people. Give --dataset, once for each that is meant."
-        )
-    ids = {e["image_id"] for e in entries if dataset in (None, e["dataset"])}
-    # Images that were only scored or extracted are in no dataset, but can still name a patient.
-    listed = set(store[schemas.ENTRIES].read(columns=["image_id"])["image_id"].to_pylist())
-    headers = store[schemas.IMAGES].read(matching(patient_id=patient), ["image_id"]).to_pylist()
-    files = (
-        store[schemas.FILES].read(pc.field("image_id").is_valid(), ["path", "image_id"]).to_pylist()
-    )
-    named = [file for file in files if well_known_patient(file["path"]) == patient]
-    ids |= {row["image_id"] for row in headers + named} - listed
-    ids |= {row["image_id"] for row in headers} if dataset is None else set()
-    if not ids:
-        raise CxrflowError(
-            f"The store has no image of patient {patient!r}; the `patients` view lists the ids. "
-            "If an earlier `forget` was interrupted, finish it with `cxrflow compact --purge`."
-        )
-    return ids
+    """A forgotten id is accepted, and so is the path of a file that the store no longer lists."""
+    if store[schemas.FORGOTTEN].row(image_id=image):
+        return image
+    try:
+        return resolve_image(store, image)
+    except CxrflowError:
+        past = store[schemas.UNLISTED].row(path=locations.absolute(image))
+        if past is None or not past["image_id"]:
+            raise
+        return str(past["image_id"])
 
 
 def _with_copies(store: Store, ids: set[str]) -> set[str]:
@@ -136,29 +144,14 @@ def _with_copies(store: Store, ids: set[str]) -> set[str]:
 
 
 def _trained_splits(store: Store, ids: set[str]) -> set[str]:
-    rows = _rows_of(store, schemas.SPLITS, ids, ["split", "repeat", "fold", "part"])
+    rows = rows_of(store, schemas.SPLITS, ids, "split", "repeat", "fold", "part") if ids else []
     return {r["split"] for r in rows if r["part"] != "test" and r["repeat"] == r["fold"] == 0}
 
 
-def _reports_showing(store: Store, ids: set[str]) -> list[dict[str, Any]]:
-    return [
-        row
-        for row in store[schemas.EVALUATIONS].read().to_pylist()
-        if ids.intersection(row["shown"])
-    ]
-
-
-def _erase_mentions(store: Store, erasure: Erasure) -> None:
-    """Remove the rows, and blank the run records, whose text names an erased file or patient."""
-    mentions = _mentions(store, erasure)
-    files = store[schemas.FILES].read(pc.field("image_id").is_null(), ["path"])["path"].to_pylist()
-    store[schemas.FILES].delete_among("path", [path for path in files if mentions(path)])
-    unmatched = store[schemas.UNMATCHED].read()["name"].to_pylist()
-    store[schemas.UNMATCHED].delete_among("name", [name for name in unmatched if mentions(name)])
-
-    kept = store[schemas.ENTRIES].read(
-        ~pc.field("image_id").isin(erasure.images), ["dataset", "path"]
-    )
+def _drop_emptied_sources(store: Store, erasure: Erasure) -> None:
+    """A source of only these images may be named after their patient."""
+    others = ~pc.field("image_id").isin(erasure.images)
+    kept = store[schemas.ENTRIES].read(others, ["dataset", "path"])
     for dataset in erasure.datasets:
         paths, left = kept.filter(matching(dataset=dataset))["path"], []
         for source in store[schemas.SOURCES].read(matching(dataset=dataset))["source"].to_pylist():
@@ -172,35 +165,3 @@ def _erase_mentions(store: Store, erasure: Erasure) -> None:
             store[schemas.DATASETS].upsert([row | {"source": left[0]}])
         elif not left:
             store[schemas.DATASETS].delete(matching(dataset=dataset))
-
-    runs = store[schemas.RUNS].read().to_pylist()
-    blanked = [run | _blanked(run, mentions) for run in runs]
-    store[schemas.RUNS].upsert([new for new, old in zip(blanked, runs, strict=True) if new != old])
-
-
-def _mentions(store: Store, erasure: Erasure) -> Callable[[str], bool]:
-    """A test for text that holds a patient's id, a file's name, or a folder of only these files."""
-    others = store[schemas.FILES].read(~pc.field("image_id").isin(erasure.images), ["path"])["path"]
-    words = {*erasure.patients, *erasure.images}
-    for path in erasure.paths:
-        words.add(PurePosixPath(path).stem)
-        folder = path.rpartition("/")[0]
-        while folder.count("/") > 1 and not pc.any(pc.starts_with(others, f"{folder}/")).as_py():
-            words.add(folder)
-            folder = folder.rpartition("/")[0]
-    pattern = re.compile(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, sorted(words)))})(?![^\W_])")
-    return lambda text: bool(pattern.search(text)) or well_known_patient(text) in erasure.patients
-
-
-def _blanked(run: dict[str, Any], mentions: Callable[[str], bool]) -> dict[str, Any]:
-    def blank(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: item if key == "model" else blank(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [blank(item) for item in value]
-        return _ERASED if isinstance(value, str) and mentions(value) else value
-
-    documents = {
-        c: json.dumps(blank(json.loads(run[c]))) for c in ("arguments", "result") if run[c]
-    }
-    return documents | {"error": blank(run["error"])}

@@ -34,10 +34,11 @@ def running(
     warm: Warm,
     command: str,
     arguments: Mapping[str, Any],
+    exclusive: bool = False,
 ) -> Iterator[Job]:
     store.create()
     with (
-        recorded(store, command, arguments) as run,
+        recorded(store, command, arguments, exclusive) as run,
         Engines(execution.engine, execution.device) as engines,
     ):
         job = Job(store, execution, engines, progress, warm, run["run_id"])

@@ -1,16 +1,14 @@
 """Each fault must end, at the latest after repeating the command, as if it had not happened.
 
-`make soak` runs the long version, with 20 kills in place of 3.
+`make soak` runs the long version, with 20 kills in place of one in each stage.
 """
 
 import os
 import random
 import selectors
-import shlex
 import shutil
 import signal
 import socket
-import subprocess
 import threading
 import time
 from contextlib import suppress
@@ -21,38 +19,22 @@ import pytest
 from PIL import Image
 
 import cxrflow
-from cxrflow.datasets.phantoms import draw_phantom
+from tests.faults.conftest import PREDICTIONS, TINY, assert_whole
 
-KILLS = 20 if os.environ.get("CXRFLOW_SOAK") else 3
+SOAK = bool(os.environ.get("CXRFLOW_SOAK"))
+STAGES = [
+    ("run", "Loading"),
+    ("run", "Reading"),
+    ("run", "Decoding"),
+    ("run", "Extracting"),
+    ("run", "Fitting"),
+    ("run", "Predicting"),
+    ("run", "Auditing"),
+    ("score", "Reading"),
+    ("score", "Scoring"),
+]
+KILLS = 20 if SOAK else len(STAGES)
 BACKBONE = "resnet18.a1_in1k"
-TINY = ["--set", f"networks.*.backbone={BACKBONE}", "--set", "networks.*.size=64"]
-PREDICTIONS = "select image_id, label, part, round(confidence, 3) from predictions order by 1"
-
-
-@pytest.fixture(scope="module")
-def batch(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("batch")
-    for number in range(48):
-        (folder / "abc"[number % 3]).mkdir(exist_ok=True)
-        Image.fromarray(draw_phantom(500 + number)).save(
-            folder / "abc"[number % 3] / f"{number}.png"
-        )
-    return folder
-
-
-@pytest.fixture(scope="module")
-def undisturbed(trained_store, batch, tmp_path_factory):
-    ws = cxrflow.open(
-        shutil.copytree(trained_store, tmp_path_factory.mktemp("calm") / "s"), progress=False
-    )
-    ws.score(batch, model="m")
-    return ws.query(PREDICTIONS)
-
-
-def assert_whole(ws, expected):
-    assert ws.query(PREDICTIONS) == expected
-    assert ws.verify().problems == []
-    assert len(ws.query("from runs where status = 'running'")) == 0
 
 
 def wait_for(condition, process):
@@ -149,32 +131,25 @@ def test_two_trainings_under_one_name_get_a_version_each(cli, trained):
 
 
 @pytest.mark.parametrize("moment", range(KILLS))
-def test_a_driver_killed_at_a_random_moment(cli, ws, phantoms, batch, undisturbed, moment):
+def test_a_driver_killed_at_a_random_moment(
+    cli, ws, trained_store, phantoms, tiny, batch, undisturbed, moment
+):
     """Moments follow the job's own progress, so that every stage is hit on any machine."""
-    store = ["--store", ws.store.root]
-    commands = [
-        ["run", phantoms, "--name", "m", *TINY, "--no-audit", *store],
-        ["score", batch, "--model", "m", *store],
-    ]
-    stages = [
-        (0, "Reading"),
-        (0, "Fitting"),
-        (1, "Reading"),
-        (0, "Loading"),
-        (0, "Decoding"),
-        (0, "Extracting"),
-        (0, "Predicting"),
-        (1, "Scoring"),
-    ]
-    victim, stage = stages[moment % len(stages)]
-    for number, command in enumerate(commands):
-        if number == victim:
-            process = cli.start(*command)
-            assert any(line.startswith(stage) for line in process.stderr)
-            time.sleep(random.Random(moment).uniform(0, 0.2))
-            process.kill()
-            process.communicate()
-        cli(*command)
+    victim, stage = STAGES[moment % len(STAGES)]
+    audit = stage == "Auditing"
+    if victim == "run":
+        command = ["run", phantoms, "--name", "m", *TINY, "--audit" if audit else "--no-audit"]
+    else:
+        command = ["score", batch, "--model", "m"]
+        shutil.copytree(trained_store, ws.store.root)
+    process = cli.start(*command, "--store", ws.store.root)
+    assert any(line.startswith(stage) for line in process.stderr)
+    time.sleep(random.Random(moment).uniform(0, 0.2))
+    process.kill()
+    process.communicate()
+    if victim == "run":
+        ws.run(phantoms, name="m", set=tiny, audit=audit)
+    ws.score(batch, model="m")
     assert_whole(ws, undisturbed)
 
 
@@ -205,27 +180,6 @@ def test_ctrl_c_stops_a_job_quietly(cli, trained, batch, undisturbed):
     assert "Traceback" not in process.communicate()[1]
     assert (process.returncode, trained.status()["runs"][0]["status"]) == (130, "interrupted")
     cli(*command)
-    assert_whole(trained, undisturbed)
-
-
-@pytest.mark.parametrize("spare_kb", [40, 1_500])
-def test_a_full_disk_loses_nothing(cli, trained, batch, undisturbed, tmp_path, spare_kb):
-    private = ["unshare", "--map-root-user", "--mount"]
-    small, root = tmp_path / "small", shlex.quote(trained.store.root)
-    small.mkdir()
-    if subprocess.run(
-        ["env", *private, "mount", "-t", "tmpfs", "none", small], capture_output=True
-    ).returncode:
-        pytest.skip("needs a mount namespace for a small disk")
-    script = f"""
-        mount -t tmpfs none small && cp -a {root}/. small || exit 9
-        mount -o remount,size=$(($(du -sk small | cut -f1) + {spare_kb}))k small || exit 9
-        "$@"; status=$?
-        rm -r {root} && cp -a small {root} && exit $status"""
-    command = ["score", batch, "--model", "m", "--store"]
-    failed = cli(*command, "small", prefix=[*private, "sh", "-c", script, "sh"], expect=1)
-    assert "No space left" in failed.stderr
-    cli(*command, trained.store.root)
     assert_whole(trained, undisturbed)
 
 
@@ -268,7 +222,7 @@ def test_an_s3_server_that_goes_away_for_a_while(cli, s3, trained, batch, undist
     process = cli.start(*command, env={"AWS_ENDPOINT_URL": relay.url})
     assert any(line.startswith("Reading") for line in process.stderr)
     relay.down = True
-    time.sleep(3 * KILLS)
+    time.sleep(60 if SOAK else 9)
     relay.down = False
     assert "Traceback" not in process.communicate()[1]
     relay.ended = True

@@ -1,5 +1,8 @@
 import json
 import os
+import socket
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -7,9 +10,9 @@ import lancedb
 import pytest
 
 import cxrflow
-from cxrflow import CxrflowError
+from cxrflow import CxrflowError, locations
 from cxrflow.store import schemas
-from cxrflow.store.leases import holding
+from cxrflow.store.leases import Lease, holding
 from cxrflow.store.models import find_model, publish_model
 
 
@@ -55,11 +58,33 @@ def test_an_exclusive_job_and_any_other_keep_each_other_out(trained, phantoms):
         trained.ingest(phantoms)
 
 
+@pytest.mark.parametrize("host", ["elsewhere", socket.gethostname()])
 @pytest.mark.parametrize(("age", "status"), [(0, "running"), (600, "killed")])
-def test_a_run_on_another_host_is_killed_once_its_lease_lapses(trained, age, status):
-    trained.store[schemas.RUNS].insert([{"run_id": "far", "status": "running"}])
-    lease = Path(trained.store.root, "leases", "far")
-    facts = {"command": "run", "exclusive": False, "pid": 1, "process_started": 1.0}
-    lease.write_text(json.dumps({"run_id": "far", "host": "elsewhere", **facts}))
+def test_a_run_on_another_host_or_container_is_killed_once_its_lease_lapses(ws, host, age, status):
+    ws.store.create()
+    ws.store[schemas.RUNS].insert([{"run_id": "far", "status": "running"}])
+    no_such_process = 2**22 + 1
+    name = Lease("far", "run", False, host, "other", no_such_process, 1).file_name
+    locations.touch(lease := f"{ws.store.root}/leases/{name}")
     os.utime(lease, (time.time() - age,) * 2)
-    assert trained.query("select status from runs where run_id = 'far'")[0][0].as_py() == status
+    assert ws.query("select status from runs where run_id = 'far'")[0][0].as_py() == status
+
+
+def test_a_job_in_a_container_with_this_host_name_is_not_taken_for_dead(ws):
+    container = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    if subprocess.run(["env", *container, "true"], capture_output=True).returncode:
+        pytest.skip("needs a process namespace")
+    ws.store.create()
+    with holding(ws.store, "a", "score", exclusive=False):
+        command = [sys.executable, "-m", "cxrflow", "remove", "--unused", "--store", ws.store.root]
+        result = subprocess.run([*container, *command], capture_output=True, text=True)
+    assert "cannot run beside `score`" in result.stderr
+
+
+def test_stray_files_anywhere_in_a_store_are_passed_over(trained, phantoms):
+    for folder in list(Path(trained.store.root).glob("**/")):
+        Path(folder, ".DS_Store").write_bytes(b"\0\0\0\1Bud1")
+    assert trained.score(phantoms, model="m").computed == 0
+    trained.remove(unused=True)
+    trained.compact(purge=True)
+    assert trained.verify().ok

@@ -41,3 +41,20 @@ def test_its_model_and_its_bundle_still_give_the_stored_predictions(released, tm
             sql = "select probabilities from predictions where model = 'm@2' and image_id = ?"
             stored = released.query(sql, [row["image_id"]])[0][0].as_py()
             np.testing.assert_allclose([row["p_effusion"], row["p_normal"]], stored, atol=0.01)
+
+
+def test_a_repair_gives_its_rows_checksums_and_changes_none(released):
+    views = ["predictions", "codes", "labels", "images", "models", "splits"]
+    before = [released.query(f"from {view} order by all") for view in views]
+    verdict = released.verify(repair=True)
+    assert (verdict.ok, verdict.unchecked) == (True, 0)
+    assert [released.query(f"from {view} order by all") for view in views] == before
+
+
+def test_zeroed_features_are_found_with_no_checksum(released):
+    [row] = released.query("from feature_sets where name = 'm@1/atoms'").to_pylist()
+    [file] = Path(released.store.root).glob(f"{row['table_name']}.lance/data/*")
+    data = file.read_bytes()
+    file.write_bytes(data[:3_000] + bytes(2_000) + data[5_000:])
+    assert not released.verify().ok
+    assert released.verify(repair=True).ok

@@ -184,3 +184,32 @@ def test_a_table_of_an_older_format_gains_its_columns_beside_other_writers(tmp_p
     assert table.read(columns=["stamp"])["stamp"].to_pylist() == [None]
     at_once(4, lambda n: Store(tmp_path)[schemas.FILES].insert([{"path": str(n), "stamp": n}]))
     assert table.read().sort_by("path")["stamp"].to_pylist() == [0, 1, 2, 3, None]
+
+
+def newest_manifests(folder):
+    return sorted(folder.glob("*.lance/_versions/*.manifest"))
+
+
+@pytest.mark.parametrize("kept", [0, 0.5])
+def test_torn_versions_give_way_to_the_last_whole_one(tmp_path, kept):
+    for key in range(4):
+        before = set(tmp_path.glob("*/data/*"))
+        Store(tmp_path)[VECTORS].insert(rows([key]))
+        if key == 2:  # Its manifest reached the disk, and its data did not.
+            [file] = set(tmp_path.glob("*/data/*")) - before
+    file.write_bytes(b"")
+    newest = newest_manifests(tmp_path)[0]
+    newest.write_bytes(newest.read_bytes()[: int(kept * newest.stat().st_size)])
+    at_once(3, lambda n: Store(tmp_path)[VECTORS].insert(rows([10 + n])))
+    stored = Store(tmp_path)[VECTORS].read()["image_id"].to_pylist()
+    assert sorted(stored) == ["0", "1", "10", "11", "12"]
+
+
+def test_a_table_that_lost_every_version_does_not_read_as_empty(tmp_path):
+    table = Store(tmp_path)[VECTORS]
+    table.insert(rows([1]))
+    table.purge()
+    [only] = newest_manifests(tmp_path)
+    only.write_bytes(b"")
+    with pytest.raises(CxrflowError, match="verify --repair"):
+        Store(tmp_path)[VECTORS].count()
