@@ -320,8 +320,8 @@ class Workspace:
         if not repair:
             return verify(self.store)
         self.store.require()
-        given = self.store, Execution("inline"), self._progress, self._warm, "repair", {}
-        with running(*given, exclusive=True) as job:
+        inline = Execution("inline")
+        with running(self.store, inline, self._progress, self._warm, "repair", {}, True) as job:
             return repair_store(job)
 
     def compact(self, *, purge: bool = False) -> Cleaned:
@@ -379,9 +379,8 @@ class Workspace:
             index = bundle.read_index(path)
             self.store.create()
             with self._upkeep("import", {"file": file, "name": name}, exclusive=False) as run:
-                return Moved(
-                    bundle.import_model(self.store, path, index, name, run["run_id"]), str(file)
-                )
+                added = bundle.import_model(self.store, path, index, name, run["run_id"])
+                return Moved(added.row["model"], str(file), added.threshold_error)
 
     def _upkeep(
         self, command: str, given: Mapping[str, Any], exclusive: bool

@@ -158,4 +158,6 @@ def _exported(out: Output, moved: "Moved") -> None:
 
 def _imported(out: Output, moved: "Moved") -> None:
     out.line(f"Imported {moved.model}.")
+    if moved.threshold_error:
+        out.line(moved.threshold_error)
     out.next("score", "FOLDER", "--model", moved.model)

@@ -55,7 +55,7 @@ def find_damage(table: Table, dataset: lance.LanceDataset) -> Damage:
         folders = (f"{table.location}/_indices/{segment.uuid}" for segment in index.segments)
         files = [file.location for folder in folders for file in locations.files_under(folder)]
         if not files or _is_corrupt(partial(_use_index, table, dataset, index.name), files):
-            damage.indices.append(index.name)
+            damage.indices.append(str(index.name))
     return damage
 
 

@@ -12,11 +12,12 @@ from cxrflow.errors import CxrflowError
 from cxrflow.hashing import content_hash, fingerprint
 from cxrflow.store import schemas
 from cxrflow.store.directory import Store
-from cxrflow.store.models import check_model_name, find_model, publish_model
+from cxrflow.store.models import check_model_name, find_model
 from cxrflow.workflows.manifest import Manifest
+from cxrflow.workflows.publishing import Published, Version, publish
 from cxrflow.workflows.splitting import saved_fit
 
-_FORMAT = 1
+_FORMAT = 2
 _INDEX = ".json"
 
 
@@ -37,6 +38,8 @@ class _Index(_Version):
 class Moved:
     model: str
     file: str
+    threshold_error: str | None = None
+    """Why the name's operating point does not fit an imported model, so that the name stayed."""
 
 
 def export_model(store: Store, reference: str, file: locations.Location) -> Moved:
@@ -58,8 +61,10 @@ def export_model(store: Store, reference: str, file: locations.Location) -> Move
     return Moved(row["model"], place)
 
 
-def import_model(store: Store, file: Path, index: _Index, name: str | None, run_id: str) -> str:
-    """Add a bundle that ``read_index`` has checked; returns the model's ``NAME@N``."""
+def import_model(
+    store: Store, file: Path, index: _Index, name: str | None, run_id: str
+) -> Published:
+    """Add a bundle that ``read_index`` has checked."""
     # Its own split name keeps these rows apart from those of the store that trained it.
     split = fingerprint("imported", index.manifest.split, index.parts)
     model = index.manifest.model_copy(update={"split": split})
@@ -79,9 +84,8 @@ def import_model(store: Store, file: Path, index: _Index, name: str | None, run_
         index.parts.get(image, "test") != "test" for image in forgotten
     ):
         store[schemas.FORGOTTEN_SPLITS].insert([{"split": split}])
-    row = model.row(store)
-    row |= {"recipe": index.recipe, "training_key": fingerprint(row["manifest"]), "run_id": run_id}
-    return str(publish_model(store, name or index.name, row)["model"])
+    columns = {"recipe": index.recipe, "training_key": fingerprint(model.save(store))}
+    return publish(store, name or index.name, Version(model, columns | {"run_id": run_id}))
 
 
 def read_index(file: Path) -> _Index:

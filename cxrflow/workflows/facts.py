@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cxrflow.datasets.patients import known_patient
 from cxrflow.datasets.spelling import squeeze
 from cxrflow.errors import CxrflowError
 from cxrflow.evaluation.columns import agreed
@@ -39,7 +40,7 @@ class Facts:
         patients: dict[str, frozenset[str]] = defaultdict(frozenset)
         for row in rows:
             entries[row["image_id"]].append(row)
-            if row["patient_id"]:
+            if known_patient(row["patient_id"]):
                 patients[row["image_id"]] |= {row["patient_id"]}
         return cls(store, dict(entries), dict(patients))
 
