@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from cxrflow.imaging.decoding import read_image
     from cxrflow.workspace import Workspace
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["CxrflowError", "Workspace", "heads", "open", "read_image"]
 
 _HOMES = {"Workspace": "cxrflow.workspace", "read_image": "cxrflow.imaging.decoding"}

@@ -12,7 +12,7 @@ from cxrflow.store.directory import Store
 from cxrflow.store.feature_sets import feature_tables
 from cxrflow.store.schemas import FORMAT_VERSION, MODEL_NAMES
 from cxrflow.store.sql import query
-from cxrflow.workflows.manifest import Manifest
+from cxrflow.workflows.publishing import stored_point
 
 _RECENT_RUNS = 10
 
@@ -57,7 +57,7 @@ def status(store: Store) -> dict[str, Any]:
     names = store[MODEL_NAMES].read().sort_by("name").to_pylist() if store.exists() else []
     models = rows(_MODELS, PREPROCESSING_VERSION)
     for model in models:
-        model["operating_point"] = _operating_point(store, model.pop("manifest"))
+        model["operating_point"] = stored_point(store, model.pop("manifest"))
     return {
         "store": store.root,
         "format": FORMAT_VERSION,
@@ -67,13 +67,6 @@ def status(store: Store) -> dict[str, Any]:
         "names": {row["name"]: row["model"] for row in names},
         "runs": rows(_RUNS, _RECENT_RUNS),
     }
-
-
-def _operating_point(store: Store, manifest: str) -> dict[str, Any] | None:
-    try:
-        return Manifest.load(store, manifest).named_point()
-    except CxrflowError:
-        return None  # A damaged store is still listed; `verify` names what it has lost.
 
 
 def show(store: Store, image: str | os.PathLike[str]) -> dict[str, Any]:

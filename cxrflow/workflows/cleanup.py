@@ -16,6 +16,7 @@ from cxrflow.store.directory import Store
 from cxrflow.store.models import find_model
 from cxrflow.store.schemas import TableSpec
 from cxrflow.store.table import matching
+from cxrflow.workflows.publishing import successor
 from cxrflow.workflows.verify import referenced_artifacts
 
 _CACHES = ("pixels", "maps_")
@@ -184,6 +185,6 @@ def _remove_model(store: Store, row: dict[str, Any]) -> None:
     remove_reports(store, store[schemas.EVALUATIONS].read(this).to_pylist())
     if store[schemas.MODEL_NAMES].row(name=row["name"], model=row["model"]):
         others = store[schemas.MODELS].read(matching(name=row["name"]) & ~this).sort_by("version")
-        store[schemas.MODEL_NAMES].upsert(others.to_pylist()[-1:])
+        store[schemas.MODEL_NAMES].upsert(successor(store, row, others.to_pylist()))
         store[schemas.MODEL_NAMES].delete(this)
     store[schemas.MODELS].delete(this)

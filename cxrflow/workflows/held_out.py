@@ -13,7 +13,6 @@ from cxrflow.datasets.members import Member, as_seen_from
 from cxrflow.datasets.patients import well_known_patient
 from cxrflow.datasets.spelling import fold
 from cxrflow.errors import CxrflowError
-from cxrflow.evaluation.operating_point import decide
 from cxrflow.evaluation.outcomes import Outcomes
 from cxrflow.store import schemas
 from cxrflow.store.arrays import to_array
@@ -72,7 +71,7 @@ def own_test(store: Store, name: str, model: Manifest) -> Tested:
     outcomes = Outcomes(
         model.classes,
         np.array([number[label] for label in truth["label"].to_pylist()]),
-        said["predicted"].to_numpy() if point is None else decide(shares, point),
+        said["predicted"].to_numpy() if point is None else model.fusion().labels(shares),
         shares,
         truth["group_id"].to_numpy(),
         said["repeat"].to_numpy() + said["fold"].to_numpy(),  # One of the two is always 0.

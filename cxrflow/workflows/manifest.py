@@ -193,7 +193,6 @@ class Manifest(BaseModel):
             ],
             "tables": [step.name for step in self.stored_steps()],
             "artifacts": [digest, *self.artifacts()],
-            "trainings": [],
         }
 
     def stored_steps(self) -> list[Step]:

@@ -94,6 +94,26 @@ def save(
     return publish_model(store, name, row, move_name=move_name)
 
 
+def stored_point(store: Store, manifest: str) -> dict[str, Any] | None:
+    try:
+        return Manifest.load(store, manifest).named_point()
+    except CxrflowError:
+        return None  # A damaged model can still be listed and removed.
+
+
+def successor(
+    store: Store, removed: dict[str, Any], others: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """The row, if any, that a name falls back to: the last with the same target, or the last."""
+
+    def target(row: dict[str, Any]) -> object:
+        point = stored_point(store, row["manifest"])
+        return point and (point["label"], point["target"])
+
+    wanted = target(removed)
+    return ([row for row in others if target(row) == wanted] or others)[-1:]
+
+
 def _existing(store: Store, name: str, model: Manifest) -> dict[str, Any] | None:
     """The same model among the name's versions, whichever job made it."""
     same = matching(name=name, split=model.split, predictions_table=model.predictions().name)

@@ -74,6 +74,12 @@ def test_every_result_follows_the_one_rule(ws, phantoms, tmp_path, tiny):
     for name in ("balanced_accuracy", "roc_auc"):
         assert listed[name] == pytest.approx(result.metrics[name])
 
+    ws.threshold("m", label="effusion", sensitivity=0.2)
+    sql = "select label from predictions where model = 'm@2' and part = 'test'"
+    stored = ws.query(sql)[0].to_pylist()
+    called = np.sum(ws.evaluate("m", audit=False).metrics["confusion"], axis=0)
+    assert called.tolist() == [stored.count(name) for name in result.classes]
+
 
 def test_effusion_is_called_on_real_radiographs(ws, real_data, tmp_path):
     with gzip.open(real_data / "tables" / "Data_Entry_2017_v2020.csv.gz", "rt") as table:

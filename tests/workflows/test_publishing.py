@@ -100,3 +100,16 @@ def test_a_released_store_keeps_its_rule_its_target_and_its_versions(released):
     assert released.threshold("m", clear=True).model == "m@1"
     assert released.threshold("m", label="effusion", sensitivity=0.5).model == "m@2"
     assert targets(released) == {"m@1": None, "m@2": ("effusion", 0.5)}
+
+
+def test_an_import_gets_the_names_threshold_or_leaves_the_name(aimed, tiny, tmp_path):
+    def imported(**options):
+        aimed.train("phantoms", name="made", set=tiny, audit=False, **options)
+        return aimed.import_(aimed.export("made", tmp_path / "made.cxr").file, name="m")
+
+    assert imported(seed=1).model == imported(seed=1).model == "m@3"
+    assert targets(aimed)["m@3"] == ("opacity", 0.9)
+    refused = imported(classes=["normal", "effusion"])
+    assert refused.model == "m@4" and "m still means m@3" in refused.threshold_error
+    aimed.remove(model="m@3")
+    assert aimed.model("m").name == "m@2"
