@@ -15,7 +15,7 @@ import cxrflow
 from benchmarks.bench import Bench, Report, duration
 from benchmarks.inputs import originals
 from benchmarks.timing import command, medians, time_and_peak, timed
-from cxrflow.datasets.phantoms import FINDINGS, draw_phantom
+from cxrflow.data.phantoms import FINDINGS, draw_phantom
 
 _Call = tuple[str, list[Any], dict[str, Any]]
 _COUNT = "select label, count(*) from predictions group by 1"

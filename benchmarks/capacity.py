@@ -4,9 +4,9 @@ from benchmarks.bench import Bench, Report
 from benchmarks.filling import fill, image_ids, scoring_tables, with_a_model
 from benchmarks.timing import time_and_peak
 from cxrflow import locations
+from cxrflow.graph import steps
 from cxrflow.store import schemas
 from cxrflow.store.directory import Store
-from cxrflow.workflows import steps
 
 
 def commits(bench: Bench) -> Report:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 import cxrflow
 from benchmarks.timing import timed
-from cxrflow.datasets.phantoms import write_phantoms
+from cxrflow.data.phantoms import write_phantoms
 from cxrflow.hashing import content_hash
 from cxrflow.imaging.formats import DECODER_VERSION, PREPROCESSING_VERSION
 from cxrflow.store import schemas
@@ -29,7 +29,7 @@ def with_a_model(folder: Path, overrides: Mapping[str, object]) -> cxrflow.Works
 
 
 def scoring_tables(workspace: cxrflow.Workspace) -> list[TableSpec]:
-    """Facts, features, scores and predictions: what scoring with `m` fills for each image."""
+    """Metadata, features, scores and predictions: what scoring with `m` fills for each image."""
     return [schemas.IMAGES, *(step.table for step in workspace.model("m").manifest.stored_steps())]
 
 

@@ -12,13 +12,13 @@ from benchmarks.peers.fine_tuning import Loop
 from benchmarks.peers.pillow import read
 from benchmarks.timing import in_new_process, timed
 from cxrflow.hardware import keep_freed_memory
-from cxrflow.nets.batches import stream
+from cxrflow.models.recipes.loading import load_recipe
 from cxrflow.nets.devices import resolve
 from cxrflow.nets.network import Network, load_network
 from cxrflow.nets.specs import Schedule
-from cxrflow.nets.training import Examples, FineTuning
+from cxrflow.nets.training.batches import stream
+from cxrflow.nets.training.loop import Examples, FineTuning
 from cxrflow.nets.weights import fetch_weights
-from cxrflow.recipes.loading import load_recipe
 
 _IMAGES, _HELD_OUT = 48, 8
 

@@ -34,11 +34,11 @@ from cxrflow.hashing import content_hash
 from cxrflow.heads import omp
 from cxrflow.imaging.isolated import Decoders
 from cxrflow.imaging.signature import signature
-from cxrflow.nets.augmentation import apply_changes
-from cxrflow.nets.inference import Extractor
 from cxrflow.nets.network import Network, dump_network, load_network
+from cxrflow.nets.runtime.inference import Extractor
 from cxrflow.nets.specs import Augmentation, NetworkConfig, Phase, Schedule, Tap
-from cxrflow.nets.training import Examples, FineTuning
+from cxrflow.nets.training.augmentation import apply_changes
+from cxrflow.nets.training.loop import Examples, FineTuning
 
 Study = Callable[[Bench], Report]
 Decode = Callable[[Path, list[int]], dict[int, np.ndarray]]
@@ -157,7 +157,7 @@ def fine_tuning(bench: Bench) -> Report:
     paths = _repeated(originals(bench), bench.scaled(1_024))
     labels = np.arange(len(paths)) % len(set(paths)) % 3
     for recipe in ("transfer", "augmented-ensemble"):
-        file = resources.files("cxrflow.recipes") / "builtin" / f"{recipe}.toml"
+        file = resources.files("cxrflow.models.recipes") / "builtin" / f"{recipe}.toml"
         fields = tomllib.loads(file.read_text())
         (settings,) = fields["schedules"].values()
         phases = tuple(Phase(**phase | {"epochs": 2}) for phase in settings["phases"])

@@ -17,6 +17,9 @@ from cxrflow.errors import CxrflowError
 
 Location = str | os.PathLike[str]
 
+STORE_MARKER = "cxrflow-store.json"
+"""The file by which a folder is known to be a store."""
+
 
 @dataclass(frozen=True)
 class File:

@@ -10,12 +10,33 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 import pyarrow as pa
 
+from cxrflow.data import ingest
+from cxrflow.data.datasets import require_dataset
+from cxrflow.data.ingest import IngestResult
+from cxrflow.data.sources.files import Source
 from cxrflow.errors import CxrflowError
+from cxrflow.evaluation import ablate
+from cxrflow.evaluation.ablate import Ablation
+from cxrflow.evaluation.evaluate import Evaluation, evaluate
+from cxrflow.graph.job import Job, running
+from cxrflow.graph.stage import WorkerCache
 from cxrflow.locations import Location, absolute, is_file, local_copy, write_bytes
+from cxrflow.models import bundle, extract, score, train
+from cxrflow.models.bundle import Moved
+from cxrflow.models.extract import ExtractResult
+from cxrflow.models.predictor import Model
+from cxrflow.models.recipes.loading import builtin_recipes, load_recipe, recipe_file
+from cxrflow.models.recipes.resolved import Request, bind
+from cxrflow.models.score import ScoreResult
+from cxrflow.models.threshold import ThresholdResult, set_threshold
+from cxrflow.models.train import TrainResult
 from cxrflow.options import (
+    Device,
     EvaluateOptions,
+    Execution,
     IngestOptions,
     JobOptions,
+    Precision,
     RunOptions,
     TrainOptions,
     check_keywords,
@@ -26,23 +47,15 @@ from cxrflow.options import (
     reporting_of,
 )
 from cxrflow.progress import Progress
-from cxrflow.recipes.loading import builtin_recipes, load_recipe, recipe_file
 from cxrflow.store.directory import Store
 from cxrflow.store.feature_sets import read_features
 from cxrflow.store.models import check_model_name, find_model
 from cxrflow.store.runs import recorded
-from cxrflow.store.sql import query
+from cxrflow.store.sql.query import query
 from cxrflow.tabular import output_path, write_table
-from cxrflow.workflows import ablate, browse, bundle, cleanup, extract, ingest, score, train
-from cxrflow.workflows.ablate import Ablation
-from cxrflow.workflows.blueprint import Request, bind
-from cxrflow.workflows.bundle import Moved
-from cxrflow.workflows.cleanup import Cleaned
-from cxrflow.workflows.datasets import require_dataset
-from cxrflow.workflows.evaluate import Evaluation, evaluate
-from cxrflow.workflows.extract import ExtractResult
-from cxrflow.workflows.files import Source
-from cxrflow.workflows.forget import (
+from cxrflow.upkeep import browse, cleanup
+from cxrflow.upkeep.cleanup import Cleaned
+from cxrflow.upkeep.forget import (
     Erasure,
     Whom,
     finish_erasure,
@@ -50,21 +63,13 @@ from cxrflow.workflows.forget import (
     plan_erasure,
     purge_forgotten,
 )
-from cxrflow.workflows.ingest import IngestResult
-from cxrflow.workflows.job import Job, running
-from cxrflow.workflows.model import Model
-from cxrflow.workflows.repair import repair as repair_store
-from cxrflow.workflows.score import ScoreResult
-from cxrflow.workflows.settings import Device, Execution, Precision
-from cxrflow.workflows.stage import Warm
-from cxrflow.workflows.threshold import ThresholdResult, set_threshold
-from cxrflow.workflows.train import TrainResult
-from cxrflow.workflows.verify import Verdict, verify
+from cxrflow.upkeep.repair import repair as repair_store
+from cxrflow.upkeep.verify import Verdict, verify
 
 if TYPE_CHECKING:
-    from cxrflow.workflows.explain import Explanation
-    from cxrflow.workflows.similar import Neighbour
-    from cxrflow.workflows.submit import Submitted
+    from cxrflow.commands.submit import Submitted
+    from cxrflow.explain.explanation import Explanation
+    from cxrflow.explain.similar import Neighbour
 
 
 class Workspace:
@@ -73,7 +78,7 @@ class Workspace:
     def __init__(self, store: Location, *, progress: bool = True) -> None:
         self.store = Store(store)
         self._progress = Progress(progress)
-        self._warm = Warm()
+        self._warm = WorkerCache()
 
     def __repr__(self) -> str:
         return f"cxrflow.open({self.store.root!r})"
@@ -82,7 +87,7 @@ class Workspace:
         self, *, recipe: Location = "default", name: str = "demo", **options: Unpack[TrainOptions]
     ) -> TrainResult:
         """``run`` on drawn chest phantoms with planted findings, kept inside the store."""
-        from cxrflow.datasets.phantoms import DEMO_DATASET, write_phantoms
+        from cxrflow.data.phantoms import DEMO_DATASET, write_phantoms
 
         check_keywords(options, TrainOptions)
         self.store.create()
@@ -109,14 +114,14 @@ class Workspace:
         found, labels = Source.find(source), label_options_of(options)
         given = {"source": found.path, "recipe": recipe, "name": name, "dataset": dataset}
         with self._job("run", options, given) as job:
-            blueprint = bind(job, request.recipe)
+            resolved = bind(job, request.recipe)
             reset, preview = (
                 options.get("reset_labels", False),
-                train.preview(job, blueprint, protocol),
+                train.preview(job, resolved, protocol),
             )
             ingested = ingest.ingest(job, found, dataset, labels, reset, preview)
             trained = train.train(
-                job, ingested.dataset, request, blueprint, protocol, reporting_of(options)
+                job, ingested.dataset, request, resolved, protocol, reporting_of(options)
             )
         return replace(trained, ingest=ingested)
 
@@ -229,7 +234,7 @@ class Workspace:
         device: Device = "auto",
     ) -> "Explanation":
         """Draw a heat map of why a model scores a class, with the training images behind it."""
-        from cxrflow.workflows.explain import explain
+        from cxrflow.explain.explanation import explain
 
         return explain(
             self.store, image, model, label=label, out=out, execution=Execution("inline", device)
@@ -245,7 +250,7 @@ class Workspace:
         device: Device = "auto",
     ) -> list["Neighbour"]:
         """The stored images nearest to an id or a file; ``where`` filters on labels and images."""
-        from cxrflow.workflows.similar import similar
+        from cxrflow.explain.similar import similar
 
         return similar(
             self.store,
@@ -265,7 +270,7 @@ class Workspace:
         wait: bool = True,
     ) -> "Submitted":
         """Run a job file, or a command's arguments, on a Ray cluster against this store."""
-        from cxrflow.workflows.submit import submit
+        from cxrflow.commands.submit import submit
 
         return submit(
             address,

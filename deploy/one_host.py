@@ -5,7 +5,7 @@ import signal
 import sys
 import time
 
-from cxrflow.engine import one_host
+from cxrflow.engine.cluster import one_host
 from cxrflow.errors import CxrflowError
 
 

@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from cxrflow.recipes.spec import Recipe
+from cxrflow.commands.job_file import JobFile
+from cxrflow.models.recipes.spec import Recipe
 from cxrflow.store import schemas
-from cxrflow.store.checksums import CHECKSUM
-from cxrflow.workflows.job_file import JobFile
+from cxrflow.store.tables.checksums import CHECKSUM
 
 
 def documents() -> dict[str, str]:

@@ -33,7 +33,7 @@ def real_data():
 @pytest.fixture(scope="session")
 def phantoms(tmp_path_factory):
     """Class folders of about 60 drawn images of 30 patients. Copy it before changing it."""
-    from cxrflow.datasets.phantoms import write_phantoms
+    from cxrflow.data.phantoms import write_phantoms
 
     folder = tmp_path_factory.mktemp("source") / "phantoms"
     write_phantoms(folder, patients=30)

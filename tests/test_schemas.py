@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jsonschema
 
-from cxrflow.recipes.loading import builtin_recipes
+from cxrflow.models.recipes.loading import builtin_recipes
 
 SCHEMAS = Path(__file__).parents[1] / "schemas"
 

@@ -11,7 +11,7 @@ import ray
 
 from benchmarks.peers.extraction import SIZES, main
 from benchmarks.peers.pillow import read
-from cxrflow.engine import embedded
+from cxrflow.engine.cluster import embedded
 
 
 def preprocess(row: dict[str, Any], sizes: set[int]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from cxrflow.cli.parsing import WrongUsage
 from cxrflow.cli.printing import Output, printable
 
 if TYPE_CHECKING:
-    from cxrflow.workflows.submit import Submitted
+    from cxrflow.commands.submit import Submitted
 
 
 def submit(
@@ -29,7 +29,7 @@ def submit(
     as_json: Annotated[bool, Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Run a job on a Ray cluster."""
-    from cxrflow.workflows.submit import submit
+    from cxrflow.commands.submit import submit
 
     is_file = job[0].endswith(".toml")
     try:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
-from cxrflow.workflows.settings import Device, EngineKind, Precision
+from cxrflow.options import Device, EngineKind, Precision
 
 Command = Callable[..., None]
 Image = Annotated[str, Argument(help="An image's path, its id, or the start of its id.")]

@@ -25,7 +25,7 @@ Dataset = Annotated[str | None, Option(help="The dataset's name; by default, the
 
 def _training(options: dict[str, Any]) -> dict[str, Any]:
     """The API's form of the flags that arrive as text."""
-    from cxrflow.recipes.loading import parse_value
+    from cxrflow.models.recipes.loading import parse_value
 
     classes = options["classes"]
     return options | {

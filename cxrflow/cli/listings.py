@@ -7,9 +7,9 @@ from cxrflow.cli.printing import Output, percent
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from cxrflow.workflows.ablate import Ablation
-    from cxrflow.workflows.explain import Explanation
-    from cxrflow.workflows.similar import Neighbour
+    from cxrflow.evaluation.ablate import Ablation
+    from cxrflow.explain.explanation import Explanation
+    from cxrflow.explain.similar import Neighbour
 
 _MOST_ROWS = 1_000
 _HEADLINE = ("balanced_accuracy", "roc_auc", "accuracy")

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from cxrflow.cli.printing import Output, percent, plural
 
 if TYPE_CHECKING:
-    from cxrflow.evaluation.audit import Check
-    from cxrflow.workflows.evaluate import Evaluation
-    from cxrflow.workflows.extract import Counts, ExtractResult
-    from cxrflow.workflows.ingest import IngestResult
-    from cxrflow.workflows.score import ScoreResult
-    from cxrflow.workflows.threshold import ThresholdResult
-    from cxrflow.workflows.train import TrainResult
+    from cxrflow.data.ingest import IngestResult
+    from cxrflow.evaluation.audit.checks import Check
+    from cxrflow.evaluation.evaluate import Evaluation
+    from cxrflow.models.extract import Counts, ExtractResult
+    from cxrflow.models.score import ScoreResult
+    from cxrflow.models.threshold import ThresholdResult
+    from cxrflow.models.train import TrainResult
 
 _EXAMPLES = 5
 _RATES = ("sensitivity", "specificity", "precision", "f1", "roc_auc")

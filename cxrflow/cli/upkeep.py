@@ -12,10 +12,10 @@ from cxrflow.cli.printing import Output, plural
 from cxrflow.errors import CxrflowError
 
 if TYPE_CHECKING:
-    from cxrflow.workflows.bundle import Moved
-    from cxrflow.workflows.cleanup import Cleaned
-    from cxrflow.workflows.forget import Erasure
-    from cxrflow.workflows.verify import Verdict
+    from cxrflow.models.bundle import Moved
+    from cxrflow.upkeep.cleanup import Cleaned
+    from cxrflow.upkeep.forget import Erasure
+    from cxrflow.upkeep.verify import Verdict
 
 
 @with_flags(STORE)

@@ -3,9 +3,9 @@
 import os
 from typing import Literal, Self, get_args
 
-from cxrflow.engine.cluster import ray_is_initialised
+from cxrflow.engine.cluster.connection import ray_is_initialised
+from cxrflow.engine.cluster.distributed import RayEngine
 from cxrflow.engine.contract import Engine
-from cxrflow.engine.distributed import RayEngine
 from cxrflow.engine.inline import InlineEngine
 from cxrflow.errors import CxrflowError
 

@@ -1,1 +1,1 @@
-"""Measuring how well a model does."""
+"""Testing models: metrics with intervals, ablations, the audit and the report."""

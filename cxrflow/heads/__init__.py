@@ -7,12 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cxrflow.heads.bag_of_words import BagOfWords
-    from cxrflow.heads.dictionary import Codes, DictionaryClassifier
+    from cxrflow.heads.coding.bag_of_words import BagOfWords
+    from cxrflow.heads.coding.dictionary import Codes, DictionaryClassifier
+    from cxrflow.heads.coding.pursuit import omp
     from cxrflow.heads.folds import HeldOut
-    from cxrflow.heads.pursuit import omp
-    from cxrflow.heads.streaming import StreamingKernelClassifier
-    from cxrflow.heads.svm import KernelSVM
+    from cxrflow.heads.kernels.streaming import StreamingKernelClassifier
+    from cxrflow.heads.kernels.svm import KernelSVM
 
 __all__ = [
     "BagOfWords",
@@ -25,13 +25,13 @@ __all__ = [
 ]
 
 _MODULES = {
-    "BagOfWords": "bag_of_words",
-    "Codes": "dictionary",
-    "DictionaryClassifier": "dictionary",
+    "BagOfWords": "coding.bag_of_words",
+    "Codes": "coding.dictionary",
+    "DictionaryClassifier": "coding.dictionary",
     "HeldOut": "folds",
-    "KernelSVM": "svm",
-    "StreamingKernelClassifier": "streaming",
-    "omp": "pursuit",
+    "KernelSVM": "kernels.svm",
+    "StreamingKernelClassifier": "kernels.streaming",
+    "omp": "coding.pursuit",
 }
 
 

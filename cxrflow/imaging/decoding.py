@@ -21,7 +21,7 @@ _MOST_WORKING_BYTES = 16 * MAX_PIXELS
 
 
 def _decode_dicom(data: bytes) -> Decoded:
-    from cxrflow.imaging.dicom import decode_dicom  # pydicom is slow to import
+    from cxrflow.imaging.dicom.reading import decode_dicom  # pydicom is slow to import
 
     return decode_dicom(data)
 

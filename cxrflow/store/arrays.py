@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from cxrflow.errors import CxrflowError
-from cxrflow.store.table import Table
+from cxrflow.store.tables.table import Table
 
 
 def to_column(array: np.ndarray, kind: pa.DataType) -> pa.Array:

@@ -7,12 +7,11 @@ from typing import Any
 import lance
 
 from cxrflow import locations
-from cxrflow.datasets.finding import STORE_MARKER
 from cxrflow.errors import CxrflowError
 from cxrflow.store.artifacts import Artifacts, Checkpoints, Intent
 from cxrflow.store.schemas import FORMAT_VERSION, TableSpec
-from cxrflow.store.table import Table
-from cxrflow.store.versions import open_dataset
+from cxrflow.store.tables.table import Table
+from cxrflow.store.tables.versions import open_dataset
 
 _CACHE_BYTES = 256 << 20
 
@@ -26,7 +25,7 @@ class Store:
         self.artifacts = Artifacts(f"{self.root}/artifacts")
         self.checkpoints = Checkpoints(f"{self.root}/checkpoints")
         self.erasure = Intent(f"{self.root}/erasure.json")
-        self._marker = f"{self.root}/{STORE_MARKER}"
+        self._marker = f"{self.root}/{locations.STORE_MARKER}"
         self._session = _new_session()
         self._remembered: dict[str, tuple[object, list[dict[str, Any]]]] = {}
         self.exists()

@@ -13,7 +13,7 @@ from cxrflow.hashing import fingerprint
 from cxrflow.store.directory import Store
 from cxrflow.store.runs import now
 from cxrflow.store.schemas import MODEL_NAMES, MODELS, REMOVED_MODELS
-from cxrflow.store.table import matching
+from cxrflow.store.tables.table import matching
 
 
 def check_model_name(name: str) -> None:

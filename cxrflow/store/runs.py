@@ -14,7 +14,7 @@ from cxrflow.errors import CxrflowError
 from cxrflow.store.directory import Store
 from cxrflow.store.leases import holding, live_leases
 from cxrflow.store.schemas import RUNS
-from cxrflow.store.versions import DamagedTable
+from cxrflow.store.tables.versions import DamagedTable
 
 
 def now() -> datetime:

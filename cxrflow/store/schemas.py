@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from cxrflow.imaging.formats import SIGNATURE_BYTES, TAGS
-from cxrflow.store.checksums import CHECKSUM
+from cxrflow.store.tables.checksums import CHECKSUM
 
 FORMAT_VERSION = 2
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from cxrflow.datasets.phantoms import draw_phantom
+from cxrflow.data.phantoms import draw_phantom
 
 TINY = ["--set", "networks.*.backbone=resnet18.a1_in1k", "--set", "networks.*.size=64"]
 

@@ -23,7 +23,7 @@ from huggingface_hub.constants import HF_HOME
 ROOT = Path(__file__).parents[2]
 WORKER = """
     import os, sys
-    from cxrflow.engine.one_host import node
+    from cxrflow.engine.cluster.one_host import node
 
     with node(
         gcs_address=sys.argv[1], num_cpus=1, num_gpus=0, object_store_memory=200 << 20,

@@ -41,7 +41,7 @@ JOB = """
 # Ray's own AutoscalingCluster stops every Ray on the machine, so the head is started here.
 AUTOSCALING_HEAD = """
     import sys, tempfile
-    from cxrflow.engine.one_host import node
+    from cxrflow.engine.cluster.one_host import node
 
     scratch = tempfile.TemporaryDirectory(prefix="cxr-", dir="/tmp", ignore_cleanup_errors=True)
     with scratch as folder, node(
@@ -85,7 +85,7 @@ def test_batches_held_by_a_node_that_gives_notice_go_to_the_other(cluster, pytho
 def test_what_a_fixed_cluster_lacks_or_loses_is_an_error(cluster, python):
     [worker] = cluster.resize(1)
     source = """
-    from cxrflow.engine import tasks
+    from cxrflow.engine.cluster import tasks
 
     def endless(slot):
         yield "started"
@@ -142,7 +142,7 @@ def test_an_autoscaler_is_asked_for_the_first_node_and_its_no_is_heard(python, t
     )
     assert head.stdout.readline() == "up\n"
     source = """
-    from cxrflow.engine import growth
+    from cxrflow.engine.cluster import growth
 
     growth.WAIT_MINUTES = 1
     print(outcome("cuda", has_gpu), flush=True)

@@ -2,8 +2,8 @@
 
 import pytest
 
+from cxrflow.commands.submit import submit
 from cxrflow.errors import CxrflowError
-from cxrflow.workflows.submit import submit
 
 NOWHERE = "no-such-scheme://"
 SCORE = ["score", "s3://b/new", "--model", "m"]

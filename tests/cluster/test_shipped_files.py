@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from cxrflow.cli.parsing import parse
-from cxrflow.recipes.loading import builtin_recipes
-from cxrflow.workflows.job_file import JobFile, load_job_file
+from cxrflow.commands.job_file import JobFile, load_job_file
+from cxrflow.models.recipes.loading import builtin_recipes
 
 ROOT = Path(__file__).parents[2]
 

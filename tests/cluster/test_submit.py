@@ -14,9 +14,9 @@ from urllib.request import urlopen
 import psutil
 import pytest
 
-from cxrflow.engine import jobs
+from cxrflow.commands.submit import submit as submit_job
+from cxrflow.engine.cluster import jobs
 from cxrflow.errors import CxrflowError
-from cxrflow.workflows.submit import submit as submit_job
 
 AWKWARD = "two  spaces 'single' \"double\" $HOME `id` $(id) \\ * ; & #\n{\n}\nछाती 胸部 🫁"
 

@@ -9,7 +9,7 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 import cxrflow
-from cxrflow.datasets.phantoms import write_phantoms
+from cxrflow.data.phantoms import write_phantoms
 
 PREDICTIONS = "select image_id, label, probabilities from predictions order by image_id"
 

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from cxrflow.engine import cluster
+from cxrflow.engine.cluster import connection
 from cxrflow.errors import CxrflowError
 
 
@@ -14,5 +14,5 @@ def test_an_unusable_address_is_refused_with_the_fix(monkeypatch, form, message)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         monkeypatch.setenv("RAY_ADDRESS", form.format(deaf.getsockname()[1]))
-        with pytest.raises(CxrflowError, match=f"{message}.*HOST:PORT"), cluster.connected():
+        with pytest.raises(CxrflowError, match=f"{message}.*HOST:PORT"), connection.connected():
             pass

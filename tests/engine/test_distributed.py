@@ -13,10 +13,10 @@ import pyarrow as pa
 import pytest
 import ray
 
-from cxrflow.engine import embedded
 from cxrflow.engine.choice import Engines
+from cxrflow.engine.cluster import embedded
+from cxrflow.engine.cluster.failures import ATTEMPTS
 from cxrflow.engine.contract import Slot
-from cxrflow.engine.failures import ATTEMPTS
 from cxrflow.engine.inline import InlineEngine
 from cxrflow.errors import CxrflowError
 

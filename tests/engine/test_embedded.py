@@ -95,7 +95,7 @@ def test_one_core_works_in_silence_and_a_plain_exit_cleans_up(program, tmp_path)
         import json, os, pathlib, threading
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         import pyarrow as pa, ray
-        from cxrflow.engine.distributed import RayEngine
+        from cxrflow.engine.cluster.distributed import RayEngine
         from cxrflow.errors import CxrflowError
 
         def factory(slot):
@@ -142,8 +142,8 @@ def test_a_gpu_actor_runs_a_batch_per_core_and_stop_restores_the_process(program
     job = program("""
         import contextlib, os, threading
         import pyarrow as pa, ray
-        from cxrflow.engine import embedded
-        from cxrflow.engine.distributed import RayEngine
+        from cxrflow.engine.cluster import embedded
+        from cxrflow.engine.cluster.distributed import RayEngine
 
         def factory(slot):
             together = threading.Barrier(3, timeout=60)
@@ -218,7 +218,7 @@ def test_inherited_settings_neither_open_the_embedded_ray_nor_are_lost(program):
     assert {host.is_loopback for host in hosts(processes)} == {True}
 
     attach = """
-        from cxrflow.engine.cluster import connected
+        from cxrflow.engine.cluster.connection import connected
         with connected():
             pass
     """

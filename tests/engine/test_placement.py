@@ -1,7 +1,7 @@
 import pytest
 
+from cxrflow.engine.cluster.placement import Node, Placement, place_stage, place_tasks
 from cxrflow.engine.contract import Slot
-from cxrflow.engine.placement import Node, Placement, place_stage, place_tasks
 from cxrflow.errors import CxrflowError
 
 MIXED = [Node(cpus=64, gpus=0), Node(cpus=16, gpus=2), Node(cpus=12, gpus=1)]

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 import cxrflow
-from cxrflow.datasets.phantoms import draw_phantom
+from cxrflow.data.phantoms import draw_phantom
 
 TINY = ["--set", "networks.*.backbone=resnet18.a1_in1k", "--set", "networks.*.size=64"]
 PREDICTIONS = "select image_id, label, part, round(confidence, 3) from predictions order by 1"

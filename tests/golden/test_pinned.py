@@ -18,7 +18,6 @@ from PIL import Image
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
-import cxrflow
 from cxrflow.cli.commands import app
 from cxrflow.hashing import content_hash
 

@@ -10,11 +10,11 @@ import safetensors.torch
 import torch
 
 from cxrflow.errors import CxrflowError
-from cxrflow.nets import passes
 from cxrflow.nets.devices import resolve
-from cxrflow.nets.inference import Extractor
+from cxrflow.nets.runtime.inference import Extractor
 from cxrflow.nets.specs import Phase, Schedule, Tap
-from cxrflow.nets.training import Examples, FineTuning
+from cxrflow.nets.training import passes
+from cxrflow.nets.training.loop import Examples, FineTuning
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from cxrflow.nets.inference import Extractor
 from cxrflow.nets.network import load_network
+from cxrflow.nets.runtime.inference import Extractor
 from cxrflow.nets.saliency import activations
 from cxrflow.nets.specs import Tap
 

@@ -7,8 +7,8 @@ import torch
 import torchvision
 
 from cxrflow.errors import CxrflowError
-from cxrflow.nets.inference import Extractor
 from cxrflow.nets.network import load_network
+from cxrflow.nets.runtime.inference import Extractor
 from cxrflow.nets.specs import Tap
 from cxrflow.nets.weights import fetch_weights, output_layer
 

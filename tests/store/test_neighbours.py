@@ -10,7 +10,7 @@ from cxrflow.store import neighbours, schemas
 from cxrflow.store.arrays import to_column
 from cxrflow.store.directory import Store
 from cxrflow.store.neighbours import ensure_vector_index, nearest
-from cxrflow.store.table import matching
+from cxrflow.store.tables.table import matching
 
 WIDTH = 30
 SPEC = schemas.vectors_table("0" * 24, WIDTH)

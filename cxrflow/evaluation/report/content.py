@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import numpy as np
 
-    from cxrflow.evaluation.audit import Check
-    from cxrflow.evaluation.metrics import Metrics
-    from cxrflow.evaluation.outcomes import Outcomes
+    from cxrflow.evaluation.audit.checks import Check
+    from cxrflow.evaluation.statistics.outcomes import Outcomes
+    from cxrflow.tasks.metrics import Metrics
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cxrflow.datasets.phantoms import FINDINGS, draw_phantom
-from cxrflow.evaluation.audit import Check
-from cxrflow.evaluation.metrics import classification_metrics
-from cxrflow.evaluation.outcomes import Outcomes
+from cxrflow.data.phantoms import FINDINGS, draw_phantom
+from cxrflow.evaluation.audit.checks import Check
 from cxrflow.evaluation.report.content import Comparison, Content, ImageSample, Mistake
-from cxrflow.evaluation.summary import summarise
+from cxrflow.evaluation.statistics.outcomes import Outcomes
+from cxrflow.evaluation.statistics.summary import summarise
+from cxrflow.tasks.metrics import classification_metrics
+from cxrflow.tasks.task import MultiClass
 
 NETWORKS = ["densenet201", "resnet50", "vgg16", "inception_v3"]
 FOURTEEN = [
@@ -64,7 +65,9 @@ def evaluation(classes, images=300, fits=1, sampled=90, absent=None):
     predicted = probabilities.argmax(axis=1)
     patients = np.arange(images) // 2
     groups = 7_654_000 + patients
-    outcomes = Outcomes(tuple(classes), truth, predicted, probabilities, groups, patients % fits)
+    outcomes = Outcomes(
+        MultiClass(tuple(classes)), truth, predicted, probabilities, groups, patients % fits
+    )
     metrics = summarise(outcomes)
     plain = classification_metrics(truth[::2], predicted[::2], classes)
     pictures = np.array([phantom(patient) for patient in range(1, 18)])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from cxrflow.evaluation.report.page import render
-from cxrflow.evaluation.summary import summarise
+from cxrflow.evaluation.statistics.summary import summarise
 
 
 def sections(content):

@@ -17,7 +17,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import cxrflow
-from cxrflow.datasets.phantoms import draw_phantom
+from cxrflow.data.phantoms import draw_phantom
 from cxrflow.store.schemas import FORMAT_VERSION
 
 WORK = Path("/tmp/cxrflow-fixture")

@@ -1,0 +1,1 @@
+"""Commands as data: their grammar, job files, and submitting one to a cluster."""

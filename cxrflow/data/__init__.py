@@ -1,0 +1,1 @@
+"""Datasets: their files, labels, patients, copies and splits."""

@@ -1,0 +1,1 @@
+"""What folders, tables and lists say of each image: findings, patient and part."""

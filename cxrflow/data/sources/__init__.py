@@ -1,0 +1,1 @@
+"""From a folder or an S3 prefix to its files, and from files to image ids."""

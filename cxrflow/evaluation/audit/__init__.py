@@ -1,0 +1,1 @@
+"""Checks for leaks between training and test, and for shortcuts to the label."""

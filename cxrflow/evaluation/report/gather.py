@@ -1,0 +1,184 @@
+"""Gather the pictures, curves and commands of an evaluation, and render its report."""
+
+import json
+import shlex
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cxrflow.data.phantoms import DEMO_DATASET
+from cxrflow.errors import CxrflowError
+from cxrflow.evaluation.ablate import ablate
+from cxrflow.evaluation.audit.run import fair_sample
+from cxrflow.evaluation.inputs import EvaluationInput
+from cxrflow.evaluation.report.content import Comparison, Content, ImageSample, Mistake
+from cxrflow.evaluation.report.page import render
+from cxrflow.explain.handle import ImageHandle
+from cxrflow.explain.heat import heat_maps
+from cxrflow.graph import steps
+from cxrflow.graph.job import Job
+from cxrflow.imaging.drawing import overlay
+from cxrflow.options import SplitConfig
+from cxrflow.store import schemas
+from cxrflow.store.runs import now
+from cxrflow.store.sql.query import query
+
+if TYPE_CHECKING:
+    from cxrflow.evaluation.evaluate import Evaluation
+
+_SAMPLE, _MISTAKES = 300, 6
+_CURVES = "select * exclude (model) from curves where model = ? order by all"
+
+
+def write_report(job: Job, inputs: EvaluationInput, result: "Evaluation") -> tuple[str, list[str]]:
+    """The page, and the ids of the images that it shows."""
+    model, name = inputs.model, inputs.row["model"]
+    sampled, sample = _sample(job, inputs)
+    mistaken, mistakes = _mistakes(job, inputs)
+    content = Content(
+        model=name,
+        dataset=inputs.dataset,
+        recipe=inputs.row["recipe"],
+        created=now(),
+        scope=result.scope,
+        notes=_notes(inputs),
+        synthetic=inputs.dataset == DEMO_DATASET,
+        metrics=result.metrics,
+        outcomes=inputs.tested.outcomes,
+        audit=result.audit,
+        by_column=result.by_column,
+        comparisons=[Comparison(*pair) for pair in result.differences.items()],
+        curves=query(job.store, _CURVES, [name]).to_pylist() if model.recipe.fine_tuned else [],
+        ablations=[] if inputs.outside else _ablations(job, name),
+        sample=sample,
+        mistakes=mistakes,
+        commands=_commands(job, inputs, list(result.differences)),
+        recipe_json=model.shareable().recipe.model_dump_json(indent=2, exclude_none=True),
+        versions=model.versions,
+    )
+    return render(content), sorted({*sampled, *mistaken})
+
+
+def _sample(job: Job, inputs: EvaluationInput) -> tuple[list[str], ImageSample]:
+    tested = inputs.tested.of_saved_fit()
+    rows = fair_sample(tested.outcomes.truth, _SAMPLE)
+    ids, pixels = [tested.ids[row] for row in rows], steps.pixels()
+    stored = job.store[pixels.table].find(ids, ["image_id"])["image_id"].is_valid().to_pylist()
+    if all(stored):
+        pictures = pixels.rows(job.store, ids).load()
+    else:
+        found = {i: p[steps.KEPT_SIZE] for i in ids if (p := _pixels(job, i, {steps.KEPT_SIZE}))}
+        rows, ids = rows[[image in found for image in ids]], list(found)
+        pictures = np.array(list(found.values()), np.uint8).reshape(-1, *pixels.column.shape)
+    features = inputs.model.vectors(inputs.model.lead).rows(job.store, ids).load()
+    return ids, ImageSample(pictures, tested.outcomes.truth[rows], features)
+
+
+def _mistakes(job: Job, inputs: EvaluationInput) -> tuple[list[str], list[Mistake]]:
+    tested, classes = inputs.tested.of_saved_fit(), inputs.model.classes
+    said, truth = tested.outcomes.predicted, tested.outcomes.truth
+    confidence = tested.outcomes.probabilities[np.arange(len(said)), said]
+    wrong = np.flatnonzero(said != truth)
+    sizes = {steps.KEPT_SIZE, *(fitted.size for fitted in inputs.model.fitted.values())}
+    worst = wrong[np.argsort(-confidence[wrong], kind="stable")][:_MISTAKES]
+    found = {row: pixels for row in worst if (pixels := _pixels(job, tested.ids[row], sizes))}
+    if not found:
+        return [], []
+    stacked = {size: np.stack([pixels[size] for pixels in found.values()]) for size in sizes}
+    ids, labels = [tested.ids[row] for row in found], said[list(found)].tolist()
+    heat = heat_maps(job.store, inputs.model, stacked, labels, job.execution.here(), ids)
+    mistakes = [
+        Mistake(
+            pixels=picture,
+            overlay=overlay(picture, warmth),
+            truth=classes[truth[row]],
+            predicted=classes[said[row]],
+            confidence=float(confidence[row]),
+            caption=_caption(inputs, tested.ids[row]),
+        )
+        for row, picture, warmth in zip(found, stacked[steps.KEPT_SIZE], heat, strict=True)
+    ]
+    return ids, mistakes
+
+
+def _pixels(job: Job, image: str, sizes: set[int]) -> dict[int, np.ndarray] | None:
+    """None for an image whose file is gone and whose pixels were not kept."""
+    handle = ImageHandle(job.store, image)
+    try:
+        return {size: handle.pixels(size) for size in sizes}
+    except CxrflowError:
+        return None
+
+
+def _caption(inputs: EvaluationInput, image: str) -> str | None:
+    if not inputs.reporting.identify:
+        return None
+    patients = [f"patient {patient}" for patient in sorted(inputs.facts.patients.get(image, ()))]
+    return ", ".join([inputs.facts.paths([image])[image], *patients])
+
+
+def _ablations(job: Job, name: str) -> list[dict[str, object]]:
+    rows = ablate(job.store, name)
+    return [asdict(row) for row in rows] if len(rows) > 1 else []
+
+
+def _notes(inputs: EvaluationInput) -> list[str]:
+    model, notes = inputs.model, []
+    if inputs.tested.left_out:
+        counts = "; ".join(
+            f"{count:,} {reason}" for reason, count in inputs.tested.left_out.items()
+        )
+        notes.append(f"Images left out: {counts}.")
+    if inputs.tested.outcomes.fits.any():
+        notes.append("The audit and the pictures are of the first fit, which is the saved model.")
+    if inputs.row["dataset"] is None:
+        notes.append(
+            "The model was imported without its training images, so heat maps may mislead."
+        )
+    if model.temperature is None:
+        notes.append("The probabilities are uncalibrated: no images were held out for that.")
+    if model.balance is not None:
+        notes.append(
+            "Classes count equally: an image gets the class whose probability is the largest "
+            "multiple of its share of the training images, which need not be the likeliest."
+        )
+    if (point := model.operating_point) is not None:
+        notes.append(
+            f"{model.classes[point.label]} is called at a probability of {point.threshold:.3f} or "
+            f"more, chosen on held-out training images for a sensitivity of {point.target:.0%}."
+        )
+    return notes
+
+
+def _commands(job: Job, inputs: EvaluationInput, others: list[str]) -> list[str]:
+    """Commands with no path in them."""
+    row, protocol, commands = inputs.row, inputs.model.protocol, []
+    run = job.store[schemas.RUNS].row(run_id=row["run_id"])
+    if row["dataset"] is not None:
+        train = ["train", "--dataset", row["dataset"], "--recipe", row["recipe"]]
+        overrides = json.loads(run["arguments"] or "{}").get("set", {}) if run else {}
+        for key, value in overrides.items():
+            if "weights" not in key and not isinstance(value, dict):
+                train += ["--set", f"{key}={'none' if value is None else json.dumps(value)}"]
+        for name, value in asdict(protocol).items():
+            if value != getattr(SplitConfig(), name):
+                flag = f"--{name.replace('_', '-')}"
+                values = value if isinstance(value, tuple) else [value]
+                train += [flag] if value is True else [w for v in values for w in (flag, str(v))]
+        commands.append([*train, "--name", row["name"]])
+    if (point := inputs.model.operating_point) is not None:
+        label = inputs.model.classes[point.label]
+        commands.append(
+            ["threshold", row["name"], "--class", label, "--sensitivity", str(point.target)]
+        )
+    evaluate = [
+        "evaluate",
+        row["model"],
+        *others,
+        *(["--dataset", inputs.dataset] * inputs.outside),
+    ]
+    evaluate += [w for pair in inputs.reporting.map.items() for w in ("--map", "=".join(pair))]
+    evaluate += [w for column in inputs.reporting.by for w in ("--by", column)]
+    commands.append(evaluate + ["--same-patients"] * inputs.reporting.same_patients)
+    return [shlex.join(["cxrflow", *words]) for words in commands]

@@ -1,0 +1,1 @@
+"""Metrics with confidence intervals, from arrays of outcomes."""

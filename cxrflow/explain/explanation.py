@@ -1,0 +1,192 @@
+"""Why a model gave one image its label: a heat map, and the training images behind it."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from cxrflow.errors import CxrflowError
+from cxrflow.explain.handle import ImageHandle, stored_paths
+from cxrflow.explain.heat import heat_maps
+from cxrflow.explain.references import training_labels
+from cxrflow.graph.steps import Step
+from cxrflow.imaging.drawing import Picture, Tile, explanation_sheet
+from cxrflow.locations import Location, check_writable, is_file, replacing
+from cxrflow.models.held_out import seen_images
+from cxrflow.models.manifest import Manifest
+from cxrflow.models.recipes.spec import Dictionary
+from cxrflow.options import Execution
+from cxrflow.store import schemas
+from cxrflow.store.directory import Store
+from cxrflow.store.models import find_model
+from cxrflow.store.neighbours import nearest
+
+_SHOWN = 6
+_CANDIDATES = 50
+"""Neighbours to fetch, since some may have no picture left to show."""
+
+Kind = Literal["atom", "neighbour"]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    image_id: str
+    label: str
+    """The label that the model was trained with."""
+    path: str | None
+    kind: Kind
+    weight: float
+    """An atom's coefficient in the code of the unit-length features, or a neighbour's cosine."""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    image_id: str
+    model: str
+    label: str
+    """The model's prediction."""
+    confidence: float
+    explained: str
+    """The class that the heat map is for."""
+    peak: tuple[float, float] | None
+    """The hottest place, as shares of the width and height; None if the map is blank."""
+    evidence: list[Evidence]
+    out: str
+
+
+def explain(
+    store: Store,
+    image: Location,
+    model: str,
+    *,
+    label: str | None = None,
+    out: Location,
+    execution: Execution,
+) -> Explanation:
+    """Draw into ``out`` why the model scores ``label``, by default the class that it predicts."""
+    row = find_model(store, model)
+    manifest = Manifest.load(store, row["manifest"])
+    if label is not None and label not in manifest.classes:
+        raise CxrflowError(
+            f"{row['model']} has no class {label!r}. Use one of {', '.join(manifest.classes)}."
+        )
+    handle = ImageHandle.find(store, image)
+    out = _destination(out, handle)
+    sizes = sorted({fitted.size for fitted in manifest.fitted.values()})
+    pixels = {size: handle.pixels(size)[None] for size in sizes}
+
+    final, members = manifest.predictions(), manifest.recipe.members
+    coded = [name for name, member in members.items() if isinstance(member.head, Dictionary)]
+    wanted = [final, *map(manifest.vectors, members), *map(manifest.scores, coded)]
+    rows = handle.rows(wanted, execution)
+    [predicted] = rows[final].to_pylist()
+    explained = predicted["label"] if label is None else label
+    number = manifest.classes.index(explained)
+    [heat] = heat_maps(store, manifest, pixels, [number], execution, [handle.image_id])
+
+    training = training_labels(store, manifest)
+    kind: Kind = "atom" if coded else "neighbour"
+    if coded:
+        ranked = _atoms(manifest, coded, rows)
+    else:
+        ranked = _neighbours(handle, manifest, rows, list(training))
+    shown = list(islice(_with_pictures(store, ranked, kind, training, sizes), _SHOWN))
+
+    result = Explanation(
+        image_id=handle.image_id,
+        model=row["model"],
+        label=predicted["label"],
+        confidence=predicted["confidence"],
+        explained=explained,
+        peak=_peak(heat),
+        evidence=[evidence for evidence, _ in shown],
+        out=out,
+    )
+    notes = [f"Model {result.model}"]
+    if manifest.temperature is None:
+        notes.append("its confidence is not calibrated")
+    if any(image["image_id"] == handle.image_id for image in seen_images(store, manifest)):
+        notes.append("it was trained on this image")
+    if predicted["unfamiliar"]:
+        notes.append("this image is unlike its training images")
+    if not shown:
+        notes.append("with no training image stored, the heat map may mislead")
+    measure = "coefficient" if coded else "cosine"
+    sheet = explanation_sheet(
+        handle.picture(sizes),
+        heat,
+        [Tile(picture, e.label, f"{measure} {e.weight:.3f}") for e, picture in shown],
+        title=f"{result.confidence:.1%} {result.label}",
+        subtitle="; ".join(notes),
+        heat_caption=f"{'What' if result.peak else 'No place'} raises the score for {explained}",
+        tiles_caption="Training images in its sparse code" if coded else "Nearest training images",
+    )
+    with replacing(out) as file:
+        sheet.save(file, "PNG")
+    return result
+
+
+def _destination(out: Location, handle: ImageHandle) -> str:
+    if not str(out).lower().endswith(".png"):
+        raise CxrflowError(f"An explanation is a PNG picture. End the name {out} in .png.")
+    path = check_writable(out)
+    if is_file(path) and (handle.is_in(path) or handle.store[schemas.FILES].row(path=path)):
+        raise CxrflowError(f"Writing {path} would replace a radiograph. Give --out another name.")
+    return path
+
+
+def _atoms(
+    manifest: Manifest, coded: list[str], rows: Mapping[Step, pa.Table]
+) -> list[tuple[str, float]]:
+    """Atoms with a positive coefficient, largest first, as a weighted mean over dictionaries."""
+    weights = np.array([manifest.recipe.members[name].weight for name in coded])
+    totals: Counter[str] = Counter()
+    for name, share in zip(coded, weights / weights.sum(), strict=True):
+        vectors, [code] = manifest.vectors(name), rows[manifest.scores(name)].to_pylist()
+        length = np.linalg.norm(vectors.column.of(rows[vectors]))
+        for atom, coefficient in zip(code["atom_ids"], code["coefficients"], strict=True):
+            totals[atom] += share * coefficient / length
+    return [(atom, float(total)) for atom, total in totals.most_common() if total > 0]
+
+
+def _neighbours(
+    handle: ImageHandle, manifest: Manifest, rows: Mapping[Step, pa.Table], training: list[str]
+) -> list[tuple[str, float]]:
+    """Training images by their cosine with the image, in the features of the first member."""
+    step = manifest.vectors(manifest.lead)
+    [vector] = step.column.of(rows[step])
+    found = nearest(
+        handle.store, step.name, vector, _CANDIDATES, without=handle.image_id, among=training
+    )
+    return [(image_id, 1 - distance) for image_id, distance in found]
+
+
+def _with_pictures(
+    store: Store,
+    ranked: list[tuple[str, float]],
+    kind: Kind,
+    training: Mapping[str, str],
+    sizes: list[int],
+) -> Iterator[tuple[Evidence, Picture]]:
+    """Passes over an image that was erased, or whose picture is nowhere to be had."""
+    paths = stored_paths(store, [image_id for image_id, _ in ranked])
+    for image_id, weight in ranked:
+        if image_id not in training or not store[schemas.IMAGES].row(image_id=image_id):
+            continue
+        try:
+            picture = ImageHandle(store, image_id).picture(sizes)
+        except CxrflowError:
+            continue
+        path = min(paths.get(image_id, []), default=None)
+        yield Evidence(image_id, training[image_id], path, kind, weight), picture
+
+
+def _peak(heat: np.ndarray) -> tuple[float, float] | None:
+    if not heat.any():
+        return None
+    down, across = np.unravel_index(heat.argmax(), heat.shape)
+    return float(across + 0.5) / heat.shape[1], float(down + 0.5) / heat.shape[0]

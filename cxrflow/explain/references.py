@@ -1,0 +1,85 @@
+"""The training images that a heat map compares an image with."""
+
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from itertools import chain, islice, zip_longest
+
+import numpy as np
+from PIL import Image, ImageFilter
+
+from cxrflow.data.splits.saved import saved_fit
+from cxrflow.errors import CxrflowError
+from cxrflow.explain.handle import ImageHandle
+from cxrflow.models.manifest import Manifest
+from cxrflow.store import schemas
+from cxrflow.store.directory import Store
+
+Pixels = Mapping[int, np.ndarray]
+"""uint8 pixels by the length of their side."""
+
+_COMPARED = 8
+_TRIED = 64
+"""Images to look for, before concluding that the store has lost their pixels."""
+_BLUR = 1 / 16
+
+
+def training_labels(store: Store, manifest: Manifest) -> dict[str, str]:
+    """The label that the model learnt each training image with, where this store knows it."""
+    rows = saved_fit(store, manifest.split)
+    return {r["image_id"]: r["label"] for r in rows if r["part"] == "train" and r["label"]}
+
+
+def references(
+    store: Store,
+    manifest: Manifest,
+    images: Sequence[Pixels],
+    labels: Sequence[int],
+    ids: Sequence[str],
+) -> tuple[list[Pixels], list[list[int]]]:
+    """Reference images, and for each of ``images`` the positions of its own among them.
+
+    An image gets training images of the classes other than its label, from each in turn. Where
+    the store has none, as with an imported model, its other images stand in, and as a last
+    resort a blurred copy of the image.
+    """
+    training = training_labels(store, manifest)
+    by_class: dict[str, list[str]] = {name: [] for name in manifest.classes}
+    for image_id in sorted(training):  # Ids are hashes, so this is a fixed shuffle.
+        by_class[training[image_id]].append(image_id)
+    in_turn = list(islice(filter(None, chain(*zip_longest(*by_class.values()))), _TRIED))
+
+    @cache
+    def stored(image_id: str) -> Pixels | None:
+        handle = ImageHandle(store, image_id)
+        with contextlib.suppress(CxrflowError):
+            return {size: handle.pixels(size) for size in images[0]}
+        return None
+
+    def usable(candidates: Iterable[str], own_id: str) -> dict[str | int, Pixels]:
+        pairs = ((i, pixels) for i in candidates if i != own_id and (pixels := stored(i)))
+        return dict(islice(pairs, _COMPARED))
+
+    found: dict[str | int, Pixels] = {}
+    compared = []
+    for number, (label, own_id) in enumerate(zip(labels, ids, strict=True)):
+        chosen = (
+            usable((i for i in in_turn if training[i] != manifest.classes[label]), own_id)
+            or usable(_any_images(store), own_id)
+            or {number: _blurred(images[number])}
+        )
+        found |= chosen
+        compared.append([list(found).index(key) for key in chosen])
+    return list(found.values()), compared
+
+
+def _any_images(store: Store) -> list[str]:
+    ids = store[schemas.IMAGES].read(columns=["image_id"])["image_id"]
+    return list(ids.sort()[:_TRIED].to_pylist())
+
+
+def _blurred(image: Pixels) -> Pixels:
+    return {
+        size: np.asarray(Image.fromarray(pixels).filter(ImageFilter.GaussianBlur(size * _BLUR)))
+        for size, pixels in image.items()
+    }

@@ -1,0 +1,1 @@
+"""Coding features: over a dictionary of training rows, or as visual words."""

@@ -1,0 +1,1 @@
+"""RBF kernel classifiers: the exact SVM and its streaming stand-in."""

@@ -1,0 +1,1 @@
+"""DICOM: the header, the stored values, and the grey levels that a viewer shows."""

@@ -1,0 +1,1 @@
+"""Models: recipes, heads, fitting, manifests, publishing, prediction and bundles."""

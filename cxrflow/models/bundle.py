@@ -1,0 +1,120 @@
+"""A model in one file: a zip of JSON and safetensors, each member named by its own SHA-256."""
+
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from cxrflow import locations
+from cxrflow.data.splits.saved import saved_fit
+from cxrflow.errors import CxrflowError
+from cxrflow.hashing import content_hash, fingerprint
+from cxrflow.models.manifest import Manifest
+from cxrflow.models.publishing import Published, Version, publish
+from cxrflow.store import schemas
+from cxrflow.store.directory import Store
+from cxrflow.store.models import check_model_name, find_model
+
+_FORMAT = 2
+_INDEX = ".json"
+
+
+class _Version(BaseModel):
+    format: int
+
+
+class _Index(_Version):
+    name: str
+    recipe: str
+    manifest: Manifest
+    parts: dict[str, Literal["train", "validation", "test"]]
+    """By image id, so that a prediction can say whether the model saw its image."""
+    needs_retraining: bool
+
+
+@dataclass(frozen=True)
+class Moved:
+    model: str
+    file: str
+    threshold_error: str | None = None
+    """Why the name's operating point does not fit an imported model, so that the name stayed."""
+
+
+def export_model(store: Store, reference: str, file: locations.Location) -> Moved:
+    row, place = find_model(store, reference), locations.check_writable(file)
+    model = Manifest.load(store, row["manifest"]).shareable()
+    index = _Index(
+        format=_FORMAT,
+        name=row["name"],
+        recipe=row["recipe"],
+        manifest=model,
+        parts={image["image_id"]: image["part"] for image in saved_fit(store, model.split)},
+        needs_retraining=store[schemas.FORGOTTEN_SPLITS].row(split=model.split) is not None,
+    )
+    text = index.model_dump_json().encode()
+    with locations.replacing(place) as out, zipfile.ZipFile(out, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(content_hash(text) + _INDEX), text)
+        for digest in model.artifacts():
+            archive.writestr(zipfile.ZipInfo(digest), store.artifacts.read(digest))
+    return Moved(row["model"], place)
+
+
+def import_model(
+    store: Store, file: Path, index: _Index, name: str | None, run_id: str
+) -> Published:
+    """Add a bundle that ``read_index`` has checked."""
+    # Its own split name keeps these rows apart from those of the store that trained it.
+    split = fingerprint("imported", index.manifest.split, index.parts)
+    model = index.manifest.model_copy(update={"split": split})
+    with zipfile.ZipFile(file) as archive:
+        for digest in model.artifacts():
+            store.artifacts.put(archive.read(digest))
+    forgotten = set(store[schemas.FORGOTTEN].read()["image_id"].to_pylist())
+    key = {"split": split, "repeat": 0, "fold": 0}
+    store[schemas.SPLITS].insert(
+        [
+            key | {"image_id": i, "part": part}
+            for i, part in index.parts.items()
+            if i not in forgotten
+        ]
+    )
+    if index.needs_retraining or any(
+        index.parts.get(image, "test") != "test" for image in forgotten
+    ):
+        store[schemas.FORGOTTEN_SPLITS].insert([{"split": split}])
+    columns = {"recipe": index.recipe, "training_key": fingerprint(model.save(store))}
+    return publish(store, name or index.name, Version(model, columns | {"run_id": run_id}))
+
+
+def read_index(file: Path) -> _Index:
+    """Check the whole bundle, before any of it reaches a store."""
+    if not file.is_file():
+        raise CxrflowError(f"There is no file {file}. Give one that `cxrflow export` wrote.")
+    try:
+        with zipfile.ZipFile(file) as archive:
+            for member in archive.infolist():
+                # Nothing is compressed, so no member can be larger than the file itself.
+                if member.compress_type != zipfile.ZIP_STORED:
+                    raise ValueError("it was repacked")
+                if content_hash(archive.read(member)) != member.filename.removesuffix(_INDEX):
+                    raise ValueError("a part does not match its hash")
+            names = set(archive.namelist())
+            [text] = [archive.read(name) for name in names if name.endswith(_INDEX)]
+        if (version := _Version.model_validate_json(text).format) > _FORMAT:
+            raise CxrflowError(
+                f"{file} has bundle format {version}, which is newer than this cxrflow. Upgrade it."
+            )
+        index = _Index.model_validate_json(text)
+        if not names.issuperset(index.manifest.artifacts()):
+            raise ValueError("a part is missing")
+    except (zipfile.BadZipFile, ValueError, EOFError, OSError, RuntimeError) as error:
+        cause = "its index is not valid" if isinstance(error, ValidationError) else error
+        raise CxrflowError(
+            f"{file.name} is damaged or is not a model bundle ({cause}). Nothing was imported; "
+            "export or copy it again."
+        ) from error
+    check_model_name(index.name)
+    index.manifest.predictions()  # Refuses a model of other preprocessing.
+    return index

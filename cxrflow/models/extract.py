@@ -1,0 +1,68 @@
+"""Store frozen pooled features."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cxrflow.data import datasets
+from cxrflow.data.sources.files import ImageFiles, Source, identify
+from cxrflow.errors import CxrflowError
+from cxrflow.graph import steps
+from cxrflow.graph.compute import compute
+from cxrflow.graph.job import Job
+from cxrflow.graph.steps import Step
+from cxrflow.models.backbones import feature_shape, stored_backbone
+from cxrflow.nets.specs import Tap
+from cxrflow.store import schemas
+
+
+@dataclass(frozen=True)
+class Counts:
+    """``computed`` and ``cached`` count distinct images; ``refused`` and ``skipped``, files."""
+
+    computed: int
+    cached: int
+    refused: int
+    skipped: int
+    refusals: list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class ExtractResult(Counts):
+    feature_sets: dict[str, str]
+    """The table behind each name."""
+
+
+def extract(job: Job, images: Source | str, backbones: Sequence[str]) -> ExtractResult:
+    """Extract from a source or a dataset, with each ``BACKBONE`` or ``BACKBONE=FILE``."""
+    if not backbones:
+        raise CxrflowError("Name at least one backbone, such as --backbone resnet50.")
+    wanted, rows = [], []
+    for text in backbones:
+        name, _, file = text.partition("=")
+        backbone = stored_backbone(job, name, file or None)
+        shape = feature_shape(job.store, backbone.weights, Tap(), backbone.size)
+        wanted.append(steps.features(backbone.weights, Tap(), backbone.size, shape))
+        rows.append(vars(backbone) | {"table_name": wanted[-1].name})
+    if isinstance(images, Source):
+        files = identify(job, images)
+    else:
+        files = ImageFiles.of_rows(datasets.read_entries(job.store, images))
+    known = job.store[schemas.FEATURE_SETS].read().to_pylist()
+    job.store[schemas.FEATURE_SETS].upsert([row for row in rows if row not in known])
+    _, counts = compute_files(job, files, wanted, "Extracting")
+    tables = {row["name"]: row["table_name"] for row in rows}
+    job.outcome.update(feature_sets=list(tables))
+    return ExtractResult(**vars(counts), feature_sets=tables)
+
+
+def compute_files(
+    job: Job, files: ImageFiles, wanted: Sequence[Step], title: str
+) -> tuple[ImageFiles, Counts]:
+    """Compute ``wanted`` for some files; returns them with their refusals, and the counts."""
+    paths = files.by_id()
+    work = compute(job, paths, wanted, title)
+    files = files.after(work)
+    computed, refused = len(work.computed), files.refused()
+    cached = len(paths) - computed - len(work.refused)
+    job.outcome.update(computed=computed, cached=cached, refused=len(refused))
+    return files, Counts(computed, cached, len(refused), files.skipped, refused)

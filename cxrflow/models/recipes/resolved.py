@@ -1,0 +1,94 @@
+"""A recipe bound to the weights it starts from, checked before any long work."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cxrflow.errors import CxrflowError
+from cxrflow.graph.job import Job
+from cxrflow.models.backbones import feature_shape, stored_backbone
+from cxrflow.models.held_out import seen_images
+from cxrflow.models.manifest import Manifest
+from cxrflow.models.recipes.loading import load_recipe
+from cxrflow.models.recipes.spec import Codebook, Recipe
+from cxrflow.store.models import check_model_name, find_model
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked to train."""
+
+    recipe: Recipe
+    recipe_name: str
+    name: str | None
+
+    @classmethod
+    def checked(
+        cls, recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | None, name: str | None
+    ) -> "Request":
+        if name is not None:
+            check_model_name(name)
+        return cls(load_recipe(recipe, overrides), Path(recipe).stem, name)
+
+
+@dataclass(frozen=True)
+class ResolvedRecipe:
+    recipe: Recipe
+    """With ``start_from`` pinned to a version."""
+    bases: dict[str, str]
+    """The weights that each network has, or starts from."""
+    sizes: dict[str, int]
+    inherited: frozenset[str]
+    """The images that the starting model saw."""
+
+    def settings(self) -> object:
+        """All that decides the result. Weights count by their hash, not by where they lay."""
+        unnamed = {"__all__": {"backbone", "weights", "size"}}
+        exclude: Any = {"description": True, "start_from": True, "networks": unnamed}
+        if not self.recipe.balanced:
+            exclude["decision"] = True  # Format 1 had this rule alone, and keys without it.
+        return self.recipe.model_dump(mode="json", exclude=exclude), self.bases, self.sizes
+
+
+def bind(job: Job, recipe: Recipe) -> ResolvedRecipe:
+    bases, sizes, inherited = {}, {}, frozenset[str]()
+    for name, network in recipe.networks.items():
+        backbone = stored_backbone(job, network.backbone, network.weights)
+        bases[name] = backbone.weights
+        # The stem halves the side, so by default the backbone still sees its own size.
+        sizes[name] = network.size or backbone.size * (2 if network.stem_kernel else 1)
+
+    for name, member in recipe.members.items():
+        stemmed = recipe.networks[member.network].stem_kernel is not None
+        side = (sizes[member.network] + 1) // 2 if stemmed else sizes[member.network]
+        shape = feature_shape(job.store, bases[member.network], member.features, side)
+        if isinstance(member.encoder, Codebook) and max(member.encoder.scales) > shape[0]:
+            raise CxrflowError(
+                f"members.{name} pools at scale {max(member.encoder.scales)}, but its map is only "
+                f"{shape[0]} wide. Lower the scales or the stride, or raise the network's size."
+            )
+
+    if recipe.start_from is not None:
+        row = find_model(job.store, recipe.start_from)
+        parent = Manifest.load(job.store, row["manifest"])
+        bases |= {name: _parent_weights(recipe, name, parent) for name in recipe.fine_tuned}
+        inherited = frozenset(image["image_id"] for image in seen_images(job.store, parent))
+        recipe = recipe.model_copy(update={"start_from": row["model"]})
+    return ResolvedRecipe(recipe, bases, sizes, inherited)
+
+
+def _parent_weights(recipe: Recipe, network: str, parent: Manifest) -> str:
+    ours, theirs = recipe.networks[network], parent.recipe.networks.get(network)
+    if (
+        theirs is None
+        or theirs.schedule is None
+        or (theirs.backbone, theirs.stem_kernel) != (ours.backbone, ours.stem_kernel)
+    ):
+        raise CxrflowError(
+            f"{recipe.start_from} has no fine-tuned network named {network} with the same backbone "
+            "and stem. Start from a model whose recipe has the same networks."
+        )
+    member = next(name for name, m in parent.recipe.members.items() if m.network == network)
+    return parent.fitted[member].weights

@@ -1,0 +1,164 @@
+"""The fields of a recipe. ``schemas/recipe.json`` is generated from this module."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+
+from cxrflow.nets.specs import Schedule, Tap
+
+Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$")]
+
+_VALIDATION_SIZE = 0.1
+
+
+class _Spec(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class NetworkSpec(_Spec):
+    """A timm CNN, frozen unless it names a schedule."""
+
+    backbone: str
+    weights: str | None = None
+    """A local weights file, in place of the backbone's download."""
+    size: int | None = Field(None, ge=32, le=2048)
+    """The side of the input in pixels; by default, the backbone's own."""
+    schedule: str | None = None
+    """The entry of `schedules` to fine-tune with."""
+    stem_kernel: PositiveInt | None = None
+    """Put a learned stride-2 convolution with this kernel in front of a fine-tuned backbone."""
+
+
+class Codebook(_Spec):
+    """Histograms of visual words, from a feature map."""
+
+    kind: Literal["codebook"]
+    scales: tuple[PositiveInt, ...] = Field((1, 2, 3), min_length=1)
+    """Sides of the max-pooling windows; each has its own words."""
+    words: int = Field(400, ge=2)
+    sample: PositiveInt = 100_000
+    """Descriptors that k-means sees for each scale."""
+    iterations: PositiveInt = 20
+
+
+class Logits(_Spec):
+    """The outputs of a fine-tuned network's last layer, before the softmax."""
+
+    kind: Literal["logits"]
+
+
+class SVM(_Spec):
+    """An RBF support vector machine, with C searched on the training part."""
+
+    kind: Literal["svm"]
+    C: tuple[PositiveFloat, ...] = Field((1.0, 3.0, 10.0, 30.0), min_length=1)
+    gamma: PositiveFloat | None = None
+    """By default, `gamma_per_dimension` divided by the length of a feature vector."""
+    gamma_per_dimension: PositiveFloat = 0.25
+    standardize: bool = True
+    streaming_above: PositiveInt = 20_000
+    """With more training images than this, a streaming approximation replaces the exact SVM."""
+
+
+class Dictionary(_Spec):
+    """Class sums of OMP and ridge codes over one atom for each training image."""
+
+    kind: Literal["dictionary"]
+    sparsity: PositiveInt = 50
+    ridge: PositiveFloat = 0.01
+
+
+class Softmax(_Spec):
+    """A fine-tuned network's own prediction."""
+
+    kind: Literal["softmax"]
+
+
+class Member(_Spec):
+    """Features of a network, an optional encoder, and a head that scores each class."""
+
+    network: str
+    features: Tap = Tap()
+    encoder: Annotated[Codebook | Logits, Field(discriminator="kind")] | None = None
+    head: SVM | Dictionary | Softmax = Field(discriminator="kind")
+    weight: PositiveFloat = 1.0
+    """The factor on this member's scores in the fused sum."""
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if isinstance(self.encoder, Codebook) != (self.features.kind == "map"):
+            raise ValueError('a codebook encoder and features of kind "map" need each other')
+        if self.uses_output_layer and self.features.kind != "pooled":
+            raise ValueError('a softmax head or logits encoder needs features of kind "pooled"')
+        if isinstance(self.head, Softmax) and self.encoder is not None:
+            raise ValueError("a softmax head takes no encoder")
+        return self
+
+    @property
+    def uses_output_layer(self) -> bool:
+        return isinstance(self.head, Softmax) or isinstance(self.encoder, Logits)
+
+
+class Recipe(_Spec):
+    """Members whose weighted scores are summed, and the rule that makes a label of the sums."""
+
+    description: str = ""
+    schedules: dict[Name, Schedule] = {}
+    networks: dict[Name, NetworkSpec] = Field(min_length=1)
+    members: dict[Name, Member] = Field(min_length=1)
+    decision: Literal["balanced", "argmax"] = "balanced"
+    """With `balanced` each class counts equally: SVMs weight the classes, and the label has the
+    largest ratio of probability to training prevalence. With `argmax` it has the largest sum."""
+    start_from: str | None = None
+    """A model whose fine-tuned networks, matched by name, give the starting weights."""
+    validation_size: float | None = Field(None, gt=0, lt=1)
+    """The share of the training part held out when the split has no validation part. By default
+    a tenth if a schedule keeps its best epoch or stops early, or if a balanced recipe fine-tunes
+    and has a head other than a softmax; otherwise none."""
+    inner_folds: int = Field(5, ge=2)
+    """Folds of the training part, for searches and calibration."""
+
+    @model_validator(mode="after")
+    def _names_resolve(self) -> Self:
+        for name, network in self.networks.items():
+            if network.schedule is None and network.stem_kernel is not None:
+                raise ValueError(f"networks.{name} has a stem, so it needs a schedule to learn it")
+            if network.schedule is not None and network.schedule not in self.schedules:
+                raise ValueError(f"networks.{name} needs a [schedules.{network.schedule}] table")
+        for name, member in self.members.items():
+            if member.network not in self.networks:
+                raise ValueError(f"members.{name} needs a [networks.{member.network}] table")
+            if member.uses_output_layer and self.networks[member.network].schedule is None:
+                raise ValueError(
+                    f"members.{name} uses the output layer, so networks.{member.network} "
+                    "needs a schedule to train it"
+                )
+        if unused := self.networks.keys() - {member.network for member in self.members.values()}:
+            raise ValueError(f"no member uses networks.{min(unused)}; remove it or add a member")
+        if self.start_from is not None and not self.fine_tuned:
+            raise ValueError("start_from needs a network with a schedule")
+        return self
+
+    @property
+    def fine_tuned(self) -> dict[str, Schedule]:
+        """The schedule of each network that has one."""
+        return {
+            name: self.schedules[network.schedule]
+            for name, network in self.networks.items()
+            if network.schedule is not None
+        }
+
+    @property
+    def balanced(self) -> bool:
+        return self.decision == "balanced"
+
+    @property
+    def validation_share(self) -> float | None:
+        watches = any(s.keep_best or s.patience for s in self.fine_tuned.values())
+        # Only probabilities can be balanced without calibration, and a fine-tuned network has seen
+        # every inner fold.
+        raw = any(not isinstance(member.head, Softmax) for member in self.members.values())
+        needed = watches or (self.balanced and self.fine_tuned and raw)
+        return self.validation_size or (_VALIDATION_SIZE if needed else None)

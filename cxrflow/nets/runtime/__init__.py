@@ -1,0 +1,1 @@
+"""Running a network faster than eager torch, and checking that it agrees."""

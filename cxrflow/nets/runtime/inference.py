@@ -1,0 +1,229 @@
+"""Features of grey images from a frozen or fine-tuned network."""
+
+import copy
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from cxrflow.errors import CxrflowError
+from cxrflow.nets.devices import DTYPES, autocast, forbid_tf32, to_device
+from cxrflow.nets.network import Network, load_network
+from cxrflow.nets.runtime.feeding import LANES, Feed
+from cxrflow.nets.runtime.fusion import fuse
+from cxrflow.nets.runtime.parity import agrees, most_contrast
+from cxrflow.nets.runtime.tracing import Untraceable, record
+from cxrflow.nets.specs import Tap
+from cxrflow.nets.taps import read_tap
+
+# On a core, a few images share each read of the weights, and more would crowd out its cache.
+_CPU_BATCH, _CPU_PIXELS = 8, 1 << 20
+_GPU_BATCH = 128
+_BYTES_PER_ACTIVATION = 12  # A layer's input, result and shortcut, in float32.
+_LARGEST_HALF = torch.finfo(torch.float16).max
+_LEAST_CONTRAST = 8  # Grey levels of standard deviation. A radiograph has about 50.
+
+
+def feature_shape(weights: Path, tap: Tap, size: int) -> tuple[int, ...]:
+    """The shape of one image's features."""
+    return tap_shape(load_network(weights), tap, size)
+
+
+def tap_shape(network: Network, tap: Tap, size: int) -> tuple[int, ...]:
+    """As `feature_shape`. It runs no convolution, unless the network cannot be traced."""
+    try:
+        return _shape(_record_tap(network, tap, size))
+    except Untraceable:
+        with _refusing_size(network, size):
+            return tuple(_eagerly(network, tap, _test_pattern(size), "fp32").shape[1:])
+
+
+def _record_tap(
+    network: Network,
+    tap: Tap,
+    size: int,
+    batch: int = 1,
+    device: str = "cpu",
+    precision: str = "fp32",
+) -> fx.Graph:
+    """The graph from the backbone's input to a tap, for a batch of images `size` pixels square."""
+    with _refusing_size(network, size):
+        images = network.prepare(torch.zeros(batch, size, size, device=device))
+        with autocast(device, precision):
+            return record(partial(read_tap, network.backbone, tap), images, DTYPES[precision])
+
+
+@contextmanager
+def _refusing_size(network: Network, size: int) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, AssertionError) as error:
+        raise CxrflowError(
+            f"{network.config.backbone} cannot take images of {size} px ({error}). "
+            f"Use a size nearer its own, {network.config.size}."
+        ) from error
+
+
+def _shape(graph: fx.Graph) -> tuple[int, ...]:
+    return graph.output_node().all_input_nodes[0].meta["shape"][1:]
+
+
+class Extractor:
+    """A network made ready to give one tap's features. Many threads may call it at once.
+
+    Every pass has `batch` images, padded if need be, so an image's features never depend on its
+    neighbours. `singly` makes that one image on a CPU, for callers who often have no more.
+
+    The first features are held back until they have been checked against eager torch. A network
+    that fails, or that cannot be traced, runs eagerly and an image at a time.
+    """
+
+    def __init__(
+        self, weights: Path, tap: Tap, size: int, device: str, precision: str, singly: bool = False
+    ) -> None:
+        network = self._network = load_network(weights)
+        self._backbone, self._size = network.config.backbone, size
+        self._tap, self._precision = tap, precision
+        self._dtype = np.float16 if tap.kind == "map" else np.float32
+        self._checking, self._checked = threading.Lock(), False
+        self._of_thread = threading.local()
+        self._run: Callable[[np.ndarray], np.ndarray] | None = None
+        try:
+            if device == "cuda":
+                self._start_on_gpu(network, tap, precision)
+            else:
+                self.batch = 1 if singly else _power_of_two(_CPU_PIXELS // size**2, _CPU_BATCH)
+                forward = self._compile(network, tap, "cpu", precision)
+                self._run = partial(_in_turn, forward, self.batch)
+        except Untraceable:
+            self.batch, self._shape = 1, tap_shape(network.to(device), tap, size)
+
+    @property
+    def optimised(self) -> bool:
+        return self._run is not None
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        """uint8 (n, size, size) -> float32 (n, d), or float16 (n, h, w, c) for a map."""
+        if pixels.dtype != np.uint8 or pixels.shape[1:] != (self._size, self._size):
+            raise CxrflowError(
+                f"Expected uint8 pixels of shape (n, {self._size}, {self._size}), not "
+                f"{pixels.dtype} {pixels.shape}. Convert and resize the images first."
+            )
+        if len(pixels) == 0:
+            return np.empty((0, *self._shape), self._dtype)
+        features = self._optimised_features(pixels)
+        if features is None:
+            features = self._eager_features(pixels)
+        if not np.isfinite(features).all():
+            raise CxrflowError(
+                f"{self._backbone} gave features that are not finite. "
+                "Its weights are damaged: fetch or train the network again."
+            )
+        return features
+
+    def _optimised_features(self, pixels: np.ndarray) -> np.ndarray | None:
+        if (run := self._run) is None:
+            return None
+        features = run(pixels)
+        with self._checking:
+            if not self._checked and not self._is_right(run, pixels, features):
+                self._run = None
+            self._checked = True
+        return features if self.optimised else None
+
+    def _is_right(
+        self, run: Callable[[np.ndarray], np.ndarray], pixels: np.ndarray, features: np.ndarray
+    ) -> bool:
+        row = most_contrast(to_device(pixels, "cpu"))
+        image, found = pixels[row, None], features[row, None]
+        if image.std() < _LEAST_CONTRAST:
+            image = _test_pattern(self._size)
+            found = run(image)
+        eager = partial(_eagerly, self._network, self._tap, image)
+        return agrees(torch.from_numpy(found), eager, self._precision)
+
+    def _eager_features(self, pixels: np.ndarray) -> np.ndarray:
+        # Taps hook into the modules, so each thread has its own, around the same weights.
+        if not hasattr(self._of_thread, "network"):
+            shared = {id(t): t for t in (*self._network.parameters(), *self._network.buffers())}
+            self._of_thread.network = copy.deepcopy(self._network, shared)
+        forward = partial(_eagerly, self._of_thread.network, self._tap, precision=self._precision)
+        return torch.cat([forward(image[None]) for image in pixels]).numpy()
+
+    def _start_on_gpu(self, network: Network, tap: Tap, precision: str) -> None:
+        forbid_tf32()
+        self.batch = _batch_that_fits(_record_tap(network, tap, self._size))
+        while self.batch:
+            with suppress(torch.OutOfMemoryError):
+                network.to("cuda", memory_format=torch.channels_last)  # type: ignore[call-overload]
+                shape = (self.batch, self._size, self._size)
+                self._run = Feed(self._compile(network, tap, "cuda", precision), shape)
+                return
+            self.batch //= 2
+        raise CxrflowError(
+            f"The GPU has too little free memory for {self._backbone} at {self._size} px. "
+            "Free some, or use --device cpu."
+        )
+
+    def _compile(
+        self, network: Network, tap: Tap, device: str, precision: str
+    ) -> Callable[[Tensor], Tensor]:
+        """From a whole batch of pixels on the device to its features there."""
+        graph = _record_tap(network, tap, self._size, self.batch, device, precision)
+        self._shape = _shape(graph)
+        backbone = fuse(graph, DTYPES[precision], gradients=False)
+
+        @torch.inference_mode()
+        def forward(pixels: Tensor) -> Tensor:
+            # A CPU picks the stem's kernel by the batch's size, and each rounds in its own way.
+            if device == "cpu" and network.stem is not None:
+                images = torch.cat([network.prepare(image) for image in pixels.split(1)])
+            else:
+                images = network.prepare(pixels)
+            with autocast(device, precision):
+                return _as_stored(backbone(images), tap)
+
+        return forward
+
+
+@torch.inference_mode()
+def _eagerly(network: Network, tap: Tap, pixels: np.ndarray, precision: str) -> Tensor:
+    """The features by plain torch, which defines them. They come back on the CPU."""
+    device = network.mean.device.type
+    images = network.prepare(to_device(pixels, device))
+    with autocast(device, precision):
+        return _as_stored(read_tap(network.backbone, tap, images), tap).cpu()
+
+
+def _as_stored(features: Tensor, tap: Tap) -> Tensor:
+    return features.clamp(-_LARGEST_HALF, _LARGEST_HALF).half() if tap.kind == "map" else features
+
+
+def _test_pattern(size: int) -> np.ndarray:
+    """uint8 (1, size, size): a ramp under noise, for when there is no picture to go by."""
+    noise = np.random.default_rng(0).integers(0, 64, (1, size, size))
+    return (noise + np.linspace(0, 191, size)).astype(np.uint8)
+
+
+def _in_turn(forward: Callable[[Tensor], Tensor], batch: int, pixels: np.ndarray) -> np.ndarray:
+    padded = torch.from_numpy(np.pad(pixels, ((0, -len(pixels) % batch), (0, 0), (0, 0))))
+    return torch.cat([forward(part) for part in padded.split(batch)])[: len(pixels)].numpy()
+
+
+def _batch_that_fits(one_image: fx.Graph) -> int:
+    """The largest batch that leaves most of the GPU's free memory to other networks."""
+    largest = max(math.prod(node.meta.get("shape", ())) for node in one_image.nodes)
+    room = torch.cuda.mem_get_info()[0] // 4 // (LANES * largest * _BYTES_PER_ACTIVATION)
+    return _power_of_two(room, _GPU_BATCH)
+
+
+def _power_of_two(room: int, most: int) -> int:
+    return min(most, 1 << max(room.bit_length() - 1, 0))

@@ -1,0 +1,1 @@
+"""Fine-tuning: batches, augmentation, passes, epochs and checkpoints."""

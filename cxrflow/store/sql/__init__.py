@@ -1,0 +1,1 @@
+"""Read-only SQL over a store's views, in DuckDB."""

@@ -1,0 +1,1 @@
+"""Primary-keyed Lance tables: versions, merges, checksums and damage."""

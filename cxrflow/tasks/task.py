@@ -1,0 +1,206 @@
+"""The task: all that depends on how many labels an image has.
+
+*Targets* are the task's own array form of some images' labels, with an image to each row. Other
+code indexes and stores them, and asks the task for all else.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cxrflow.tasks import operating_point
+from cxrflow.tasks.metrics import Metrics, classification_metrics, mean_metrics
+from cxrflow.tasks.operating_point import OperatingPoint
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Labels: TypeAlias = Sequence[str] | pa.Array | pa.ChunkedArray
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    classes: tuple[str, ...]
+
+    @abstractmethod
+    def targets(self, labels: Labels) -> np.ndarray:
+        """From labels as they are stored and shown."""
+
+    @abstractmethod
+    def labels(self, targets: np.ndarray) -> pa.Array:
+        """The inverse of ``targets``."""
+
+    @abstractmethod
+    def positives(self, targets: np.ndarray) -> np.ndarray:
+        """bool (n, classes): the classes that each image has."""
+
+    @abstractmethod
+    def known(self, targets: np.ndarray) -> np.ndarray:
+        """bool (n, classes): the mask of the labels that count in the loss and the metrics."""
+
+    @abstractmethod
+    def strata(self, targets: np.ndarray) -> np.ndarray:
+        """int (n,): what splits, folds and samples keep in proportion."""
+
+    @abstractmethod
+    def class_weights(self, targets: np.ndarray) -> np.ndarray:
+        """float (classes,): the factors in the loss that make classes count equally."""
+
+    @abstractmethod
+    def loss(self, logits: "Tensor", targets: "Tensor", class_weights: "Tensor") -> "Tensor":
+        """The loss of a batch, summed over its images."""
+
+    @abstractmethod
+    def correct(self, logits: "Tensor", targets: "Tensor") -> "Tensor":
+        """How many of a batch's images a network predicts rightly."""
+
+    @abstractmethod
+    def prevalence(self, targets: np.ndarray) -> np.ndarray:
+        """float (classes,), above 0: each class's share of the images."""
+
+    @abstractmethod
+    def probabilities(
+        self, logits: np.ndarray, temperature: float = 1.0, intercepts: np.ndarray | float = 0.0
+    ) -> np.ndarray:
+        """float32 (n, classes)."""
+
+    @abstractmethod
+    def logits(self, probabilities: np.ndarray) -> np.ndarray:
+        """An inverse of ``probabilities``, which need not be normalised."""
+
+    @abstractmethod
+    def log_odds_gradients(self, logits: np.ndarray, classes: np.ndarray) -> np.ndarray:
+        """The gradient (n, classes) at each row of the log odds of its class in ``classes``."""
+
+    @abstractmethod
+    def calibrate(
+        self,
+        logits: np.ndarray,
+        targets: np.ndarray,
+        prevalence: np.ndarray | None = None,
+        intercepts: np.ndarray | None = None,
+    ) -> tuple[float, np.ndarray | None]:
+        """A temperature from held-out images; given a prevalence and a start, intercepts too."""
+
+    @abstractmethod
+    def decide(
+        self,
+        probabilities: np.ndarray,
+        point: OperatingPoint | None = None,
+        prevalence: Sequence[float] | None = None,
+    ) -> np.ndarray:
+        """The predicted targets. With a ``prevalence``, classes count equally."""
+
+    @abstractmethod
+    def confidence(self, probabilities: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+        """float (n,): the probability of each prediction."""
+
+    @abstractmethod
+    def metrics(
+        self, truth: np.ndarray, predicted: np.ndarray, probabilities: np.ndarray
+    ) -> Metrics:
+        """The point estimates of one fit."""
+
+    @abstractmethod
+    def mean_metrics(self, fits: Sequence[Metrics]) -> Metrics:
+        """The ``metrics`` of several fits as one."""
+
+
+class MultiClass(Task):
+    """One class an image. Targets are class numbers, int (n,)."""
+
+    def targets(self, labels: Labels) -> np.ndarray:
+        labels = labels if isinstance(labels, pa.ChunkedArray) else pa.array(labels, pa.string())
+        return np.asarray(pc.index_in(labels, pa.array(self.classes)), np.int64)
+
+    def labels(self, targets: np.ndarray) -> pa.Array:
+        return pa.array(self.classes).take(targets)
+
+    def positives(self, targets: np.ndarray) -> np.ndarray:
+        return targets[:, None] == np.arange(len(self.classes))
+
+    def known(self, targets: np.ndarray) -> np.ndarray:
+        return np.ones((len(targets), len(self.classes)), bool)
+
+    def strata(self, targets: np.ndarray) -> np.ndarray:
+        return targets
+
+    def class_weights(self, targets: np.ndarray) -> np.ndarray:
+        """images / (classes * images in the class); 1 for a class with no image."""
+        counts = self.positives(targets).sum(axis=0)
+        even = np.ones(len(counts))
+        return np.divide(len(targets), len(counts) * counts, out=even, where=counts > 0)
+
+    def loss(self, logits: "Tensor", targets: "Tensor", class_weights: "Tensor") -> "Tensor":
+        from torch.nn.functional import cross_entropy
+
+        # The default reduction would divide by the batch's weights, and so cancel them.
+        return cross_entropy(logits, targets, class_weights, reduction="sum")
+
+    def correct(self, logits: "Tensor", targets: "Tensor") -> "Tensor":
+        return (logits.argmax(1) == targets).sum()
+
+    def prevalence(self, targets: np.ndarray) -> np.ndarray:
+        counts = self.positives(targets).sum(axis=0).clip(1)
+        return counts / counts.sum()
+
+    def probabilities(
+        self, logits: np.ndarray, temperature: float = 1.0, intercepts: np.ndarray | float = 0.0
+    ) -> np.ndarray:
+        from cxrflow.heads.calibration import probabilities
+
+        return probabilities(logits, temperature, intercepts)
+
+    def logits(self, probabilities: np.ndarray) -> np.ndarray:
+        return np.log(np.maximum(probabilities, 1e-38))
+
+    def log_odds_gradients(self, logits: np.ndarray, classes: np.ndarray) -> np.ndarray:
+        from cxrflow.heads.fusion import log_odds_gradients
+
+        return log_odds_gradients(logits, classes)
+
+    def calibrate(
+        self,
+        logits: np.ndarray,
+        targets: np.ndarray,
+        prevalence: np.ndarray | None = None,
+        intercepts: np.ndarray | None = None,
+    ) -> tuple[float, np.ndarray | None]:
+        from cxrflow.heads.calibration import fit_temperature, fit_with_intercepts
+
+        if prevalence is None or intercepts is None:
+            return fit_temperature(logits, targets), None
+        return fit_with_intercepts(logits, targets, prevalence, intercepts)
+
+    def decide(
+        self,
+        probabilities: np.ndarray,
+        point: OperatingPoint | None = None,
+        prevalence: Sequence[float] | None = None,
+    ) -> np.ndarray:
+        return operating_point.decide(probabilities, point, prevalence)
+
+    def confidence(self, probabilities: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+        return probabilities[np.arange(len(predicted)), predicted]
+
+    def metrics(
+        self, truth: np.ndarray, predicted: np.ndarray, probabilities: np.ndarray
+    ) -> Metrics:
+        from sklearn.metrics import roc_auc_score
+
+        present = np.unique(truth)
+        areas = [
+            roc_auc_score(truth == c, probabilities[:, c]) for c in present if len(present) > 1
+        ]
+        roc_auc = fmean(areas) if areas else None
+        return classification_metrics(truth, predicted, self.classes) | {"roc_auc": roc_auc}
+
+    def mean_metrics(self, fits: Sequence[Metrics]) -> Metrics:
+        areas = [fit["roc_auc"] for fit in fits if fit["roc_auc"] is not None]
+        return mean_metrics(fits) | {"roc_auc": fmean(areas) if areas else None}

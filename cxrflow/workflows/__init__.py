@@ -1,1 +1,0 @@
-"""The jobs: work out what is pending, run it on an engine, commit the rows."""
