@@ -7,6 +7,7 @@ import numpy as np
 
 from cxrflow.errors import CxrflowError
 from cxrflow.evaluation.statistics.outcomes import Outcomes
+from cxrflow.tasks.task import MultiClass
 
 MOST_IMAGES = 5000  # the border probe's kernel is quadratic
 
