@@ -19,6 +19,7 @@ from cxrflow.nets.specs import Schedule
 from cxrflow.nets.training.batches import stream
 from cxrflow.nets.training.loop import Examples, FineTuning
 from cxrflow.nets.weights import fetch_weights
+from cxrflow.tasks.task import MultiClass
 
 _IMAGES, _HELD_OUT = 48, 8
 
@@ -72,7 +73,7 @@ def _prepared(bench: Bench, name: str) -> tuple[FineTuning, Schedule, Examples, 
         schedule,
         examples,
         None,
-        classes=max(2, labels.max().item() + 1),
+        task=MultiClass(tuple(map(str, range(max(2, labels.max() + 1))))),
         size=size,
         stem_kernel=network.stem_kernel,
         seed=0,

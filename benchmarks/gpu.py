@@ -39,6 +39,7 @@ from cxrflow.nets.runtime.inference import Extractor
 from cxrflow.nets.specs import Augmentation, NetworkConfig, Phase, Schedule, Tap
 from cxrflow.nets.training.augmentation import apply_changes
 from cxrflow.nets.training.loop import Examples, FineTuning
+from cxrflow.tasks.task import MultiClass
 
 Study = Callable[[Bench], Report]
 Decode = Callable[[Path, list[int]], dict[int, np.ndarray]]
@@ -188,7 +189,7 @@ def _fine_tuning(
         schedule,
         examples,
         None,
-        classes=3,
+        task=MultiClass(("a", "b", "c")),
         size=size,
         stem_kernel=network.get("stem_kernel"),
         seed=0,

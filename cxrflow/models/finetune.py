@@ -96,7 +96,7 @@ class FineTuningRun:
                 self.schedule,
                 examples(*self.train),
                 examples(*self.validation) if self.validation[0] else None,
-                classes=len(self.task.classes),
+                task=self.task,
                 size=self.size,
                 stem_kernel=self.stem_kernel,
                 seed=self.seed,

@@ -15,6 +15,7 @@ from cxrflow.nets.runtime.inference import Extractor
 from cxrflow.nets.specs import Phase, Schedule, Tap
 from cxrflow.nets.training import passes
 from cxrflow.nets.training.loop import Examples, FineTuning
+from cxrflow.tasks.task import MultiClass
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -45,7 +46,7 @@ def tuning(noise):
         labels = (np.arange(count) % 3 == 0).astype(int)
         pixels = noise(count, size) // 2 + (labels[:, None, None] * 120).astype(np.uint8)
         examples = Examples(pixels, labels)
-        settings = {"classes": 2, "size": size, "stem_kernel": stem, "seed": 0}
+        settings = {"task": MultiClass(("a", "b")), "size": size, "stem_kernel": stem, "seed": 0}
         return FineTuning(
             weights, schedule, examples, examples, **settings, device=device, precision=precision
         )

@@ -19,21 +19,19 @@ _READ_AHEAD = 2
 
 @dataclass(frozen=True)
 class Examples:
-    """Pixels, uint8 (n, size, size), and each image's class number, (n,)."""
+    """Pixels, uint8 (n, size, size), and their targets (n, ...), which only the task interprets."""
 
     pixels: Rows
-    labels: np.ndarray
+    targets: np.ndarray
 
-    def check(self, classes: int, size: int) -> None:
-        """Refuse examples that do not suit a network with these classes and this input size."""
-        labels, expected = self.labels, (len(self.labels), size, size)
+    def check(self, size: int) -> None:
+        """Refuse examples that do not suit a network with this input size."""
+        expected = (len(self.targets), size, size)
         if tuple(self.pixels.shape) != expected:
             raise CxrflowError(
                 f"Expected pixels of shape {expected}, not {tuple(self.pixels.shape)}. "
-                "Give one image of the network's size for each label."
+                "Give one image of the network's size for each target."
             )
-        if labels.dtype.kind not in "iu" or not np.isin(labels, np.arange(classes)).all():
-            raise CxrflowError(f"Labels must be whole numbers from 0 to {classes - 1}.")
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ def plan_epoch(
 
 
 def stream(examples: Examples, plan: list[Batch], device: str) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each batch's grey levels and labels on `device`, with pixels read ahead on a thread."""
+    """Each batch's grey levels and targets on `device`, with pixels read ahead on a thread."""
 
     def read(batch: Batch) -> np.ndarray:
         rows, places = np.unique(batch.rows, return_inverse=True)
@@ -74,5 +72,5 @@ def stream(examples: Examples, plan: list[Batch], device: str) -> Iterator[tuple
             if ahead < len(plan):
                 reads.append(reader.submit(read, plan[ahead]))
             pixels = to_device(reads.popleft().result(), device)
-            labels = to_device(examples.labels[batch.rows].astype(np.int64), device)
-            yield apply_changes(pixels, batch.changes), labels
+            targets = to_device(examples.targets[batch.rows], device)
+            yield apply_changes(pixels, batch.changes), targets

@@ -20,7 +20,7 @@ from cxrflow.nets.runtime.inference import tap_shape
 from cxrflow.nets.specs import Epoch, Phase, Schedule, Tap
 from cxrflow.nets.training.batches import Batch, Examples, plan_epoch, stream
 from cxrflow.nets.training.checkpoint import Checkpoint
-from cxrflow.nets.training.passes import Pass, TrainingForward, set_mode
+from cxrflow.nets.training.passes import Objective, Pass, TrainingForward, set_mode
 from cxrflow.nets.training.progress import best_epoch, next_epoch
 
 __all__ = ["Examples", "FineTuning"]
@@ -31,7 +31,7 @@ _TIMED_IMAGES = 4
 
 
 class FineTuning:
-    """The fine-tuning of the network in `base` for `classes` classes, with a new output layer.
+    """The fine-tuning of the network in `base` for `task`, with a new output layer.
 
     All randomness comes from the seed and the epoch's number. On a CPU with the same number of
     threads, a run that is restored from a checkpoint therefore equals one that never stopped.
@@ -44,30 +44,31 @@ class FineTuning:
         train: Examples,
         validation: Examples | None,
         *,
-        classes: int,
+        task: Objective,
         size: int,
         stem_kernel: int | None,
         seed: int,
         device: str,
         precision: str,
     ) -> None:
-        if classes < 2 or len(train.labels) < 2:
+        classes = len(task.classes)
+        if classes < 2 or len(train.targets) < 2:
             raise CxrflowError("Fine-tuning needs at least two classes and two training images.")
-        if validation is not None and len(validation.labels) == 0:
+        if validation is not None and len(validation.targets) == 0:
             validation = None
         for examples in filter(None, (train, validation)):
-            examples.check(classes, size)
+            examples.check(size)
         if device == "cuda":
             forbid_tf32()
         self.history: list[Epoch] = []
-        self._base = base
+        self._base, self._task = base, task
         self._schedule, self._train, self._validation = schedule, train, validation
         self._seed, self._device, self._precision = seed, device, precision
         with self._randomness(epoch=0):
             self._network = _starting_network(base, classes, size, stem_kernel)
         with self._within_memory():
             self._network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        weights = class_weights(train.labels, classes) if schedule.class_weights else [1] * classes
+        weights = task.class_weights(train.targets) if schedule.class_weights else [1] * classes
         self._class_weights = torch.tensor(weights, dtype=torch.float32, device=device)
         self._best: dict[str, Tensor] = {}
         self._optimizer: torch.optim.Optimizer | None = None
@@ -95,7 +96,7 @@ class FineTuning:
         """The batches of the epoch with this number."""
         augmentation = self._schedule.augmentation if phase.augment else None
         _, rng = self._draws(epoch)
-        return plan_epoch(len(self._train.labels), self._schedule.batch_size, augmentation, rng)
+        return plan_epoch(len(self._train.targets), self._schedule.batch_size, augmentation, rng)
 
     def weights(self) -> bytes:
         """The weights file of the network as it is, or at its best if the schedule keeps that."""
@@ -131,15 +132,14 @@ class FineTuning:
         if saved.optimizer:
             phase = self._schedule.phases[self.history[-1].phase - 1]
             self._optimizer = self._new_optimizer(self._network, phase)
+            parameters = self._optimizer.param_groups[0]["params"]
+            # Fused optimisers assume that state has its parameter's memory layout, which neither
+            # safetensors nor load_state_dict keeps.
             for position, state in saved.optimizer.items():
-                parameter = self._optimizer.param_groups[0]["params"][position]
-                # Fused optimisers take it on trust that state is laid out like its parameter.
-                self._optimizer.state[parameter] = {
-                    name: torch.empty_like(parameter).copy_(value)
-                    if value.ndim
-                    else value.to(self._device)
-                    for name, value in state.items()
-                }
+                for name in state.keys() - {"step"}:
+                    state[name] = torch.empty_like(parameters[position]).copy_(state[name])
+            groups = self._optimizer.state_dict()["param_groups"]
+            self._optimizer.load_state_dict({"state": saved.optimizer, "param_groups": groups})
 
     def estimate_seconds(self) -> float:
         """Roughly how long the rest of the schedule takes, if no phase ends early."""
@@ -147,7 +147,7 @@ class FineTuning:
         if upcoming is None:
             return 0.0
         network = copy.deepcopy(self._network)
-        validated = 0 if self._validation is None else len(self._validation.labels)
+        validated = 0 if self._validation is None else len(self._validation.targets)
         timings: dict[str, tuple[float, float, float]] = {}
         seconds = 0.0
         with self._randomness(epoch=0):
@@ -215,7 +215,7 @@ class FineTuning:
         return int(rng.integers(2**63)), rng
 
     def _pass(self) -> Pass:
-        return Pass(self._network, self._class_weights, self._device, self._precision)
+        return Pass(self._network, self._task, self._class_weights, self._device, self._precision)
 
     def _new_optimizer(self, network: Network, phase: Phase) -> torch.optim.Optimizer:
         schedule = self._schedule
@@ -241,8 +241,8 @@ class FineTuning:
     ) -> tuple[float, float]:
         """The mean loss and the accuracy over `plan`, trained on if `optimizer` is given."""
         totals = torch.zeros(2, dtype=torch.float64, device=self._device)
-        for count, (pixels, labels) in enumerate(stream(examples, plan, self._device), 1):
-            totals += step(pixels, labels)
+        for count, (pixels, targets) in enumerate(stream(examples, plan, self._device), 1):
+            totals += step(pixels, targets)
             if optimizer is not None:
                 optimizer.step()
                 optimizer.zero_grad()
@@ -255,7 +255,7 @@ class FineTuning:
         if self._validation is None:
             return None, None
         set_mode(self._network, "nothing")
-        count = len(self._validation.labels)
+        count = len(self._validation.targets)
         plan = plan_epoch(count, self._schedule.batch_size, None, np.random.default_rng(0))
         return self._run(self._pass(), self._validation, plan, None)
 
@@ -288,16 +288,11 @@ class FineTuning:
         return {name: value for name, value in state.items() if not name.startswith("backbone.")}
 
     def _settings(self) -> str:
-        config, labels = asdict(self._network.config), self._train.labels
-        return json.dumps(
-            [config, asdict(self._schedule), self._seed, np.bincount(labels).tolist()]
-        )
-
-
-def class_weights(labels: np.ndarray, classes: int) -> np.ndarray:
-    """images / (classes * images in the class) for each class; 1 for a class with no image."""
-    counts = np.bincount(labels, minlength=classes)
-    return np.divide(len(labels), classes * counts, out=np.ones(classes), where=counts > 0)
+        counts = self._task.positives(self._train.targets).sum(axis=0)
+        # Stored checkpoints end their counts at the last class that has an image.
+        counts = np.trim_zeros(counts, "b").tolist()
+        config = asdict(self._network.config)
+        return json.dumps([config, asdict(self._schedule), self._seed, counts])
 
 
 def _starting_network(base: Path, classes: int, size: int, stem_kernel: int | None) -> Network:

@@ -1,11 +1,11 @@
 """A network's passes while it is being fine-tuned."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -17,6 +17,21 @@ from cxrflow.nets.runtime.replay import capture
 from cxrflow.nets.runtime.tracing import Untraceable, record
 
 _STEM_MOMENTUM = 0.1
+
+
+class Objective(Protocol):
+    """What fine-tuning needs of a task. `cxrflow.tasks.task.Task` is one, and describes these."""
+
+    @property
+    def classes(self) -> Sequence[str]: ...
+
+    def positives(self, targets: np.ndarray) -> np.ndarray: ...
+
+    def class_weights(self, targets: np.ndarray) -> np.ndarray: ...
+
+    def loss(self, logits: Tensor, targets: Tensor, class_weights: Tensor) -> Tensor: ...
+
+    def correct(self, logits: Tensor, targets: Tensor) -> Tensor: ...
 
 
 def set_mode(
@@ -89,16 +104,16 @@ def _random_state(device: str) -> Tensor:
 
 
 class Pass:
-    """Grey levels and labels -> their summed loss and the number that are right, as a tensor (2,).
+    """Grey levels and targets -> their summed loss and the number that are right, as a tensor (2,).
 
     If the network is training, the gradients of the mean loss are left on its parameters, which
     must hold none before. Like `TrainingForward`, it serves one mode.
     """
 
     def __init__(
-        self, network: Network, class_weights: Tensor, device: str, precision: str
+        self, network: Network, task: Objective, class_weights: Tensor, device: str, precision: str
     ) -> None:
-        self._network, self._class_weights = network, class_weights
+        self._network, self._task, self._class_weights = network, task, class_weights
         self._precision = precision
         self._logits = TrainingForward(network, device, precision)
         stem: Any = network.stem
@@ -108,15 +123,15 @@ class Pass:
         self._latest_size = 0
         self._replays: dict[int, Callable[[Tensor, Tensor], Tensor]] = {}
 
-    def __call__(self, pixels: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, pixels: Tensor, targets: Tensor) -> Tensor:
         settled = self._settle_stem()
         if self._may_capture and settled and len(pixels) == self._latest_size:
             self._may_capture = False
             # An epoch's last batch runs outside the graph, so the memory is needed twice.
             if torch.cuda.mem_get_info()[0] > torch.cuda.memory_reserved():
-                self._replays[len(pixels)] = self._captured(pixels.clone(), labels.clone())
+                self._replays[len(pixels)] = self._captured(pixels.clone(), targets.clone())
         self._latest_size = len(pixels)
-        return self._replays.get(len(pixels), self._eager)(pixels, labels)
+        return self._replays.get(len(pixels), self._eager)(pixels, targets)
 
     def _settle_stem(self) -> bool:
         """Give a new stem's norm a plain mean for its first steps, and say if those are over.
@@ -130,15 +145,14 @@ class Pass:
         self._norm.momentum = max(1 / self._tracked, _STEM_MOMENTUM)
         return self._norm.momentum == _STEM_MOMENTUM
 
-    def _eager(self, pixels: Tensor, labels: Tensor) -> Tensor:
-        scores = self._logits(pixels)
-        # The default reduction would divide by the batch's weights, and so cancel them.
-        loss = F.cross_entropy(scores, labels, self._class_weights, reduction="sum")
+    def _eager(self, pixels: Tensor, targets: Tensor) -> Tensor:
+        logits = self._logits(pixels)
+        loss = self._task.loss(logits, targets, self._class_weights)
         if self._network.training:
-            (loss / len(labels)).backward()
-        return torch.stack([loss.detach(), (scores.argmax(1) == labels).sum()])
+            (loss / len(targets)).backward()
+        return torch.stack([loss.detach(), self._task.correct(logits, targets)])
 
-    def _captured(self, pixels: Tensor, labels: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    def _captured(self, pixels: Tensor, targets: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
         """The step as a CUDA graph, if a replay gives this batch's loss and gradients."""
         try:
             with self._trial(pixels), autocast(pixels.device.type, self._precision):
@@ -146,26 +160,26 @@ class Pass:
                 record(self._network.backbone, images, DTYPES[self._precision])
         except Untraceable:
             return self._eager
-        expected = self._outcome(self._eager, pixels, labels)
-        replay = capture(lambda: self._eager(pixels, labels), torch.cuda.Stream())
+        expected = self._outcome(self._eager, pixels, targets)
+        replay = capture(lambda: self._eager(pixels, targets), torch.cuda.Stream())
         gradients = [(p, p.grad) for p in self._network.parameters() if p.grad is not None]
 
-        def run(new_pixels: Tensor, new_labels: Tensor) -> Tensor:
+        def run(new_pixels: Tensor, new_targets: Tensor) -> Tensor:
             pixels.copy_(new_pixels)
-            labels.copy_(new_labels)
+            targets.copy_(new_targets)
             for parameter, gradient in gradients:
                 parameter.grad = gradient
             return replay()
 
-        errors = map(relative_error, self._outcome(run, pixels, labels), expected)
+        errors = map(relative_error, self._outcome(run, pixels, targets), expected)
         return run if all(error <= TOLERANCE[self._precision] for error in errors) else self._eager
 
     def _outcome(
-        self, step: Callable[[Tensor, Tensor], Tensor], pixels: Tensor, labels: Tensor
+        self, step: Callable[[Tensor, Tensor], Tensor], pixels: Tensor, targets: Tensor
     ) -> tuple[Tensor, Tensor]:
         """A trial step's loss, and the length of each of its gradients."""
         with self._trial(pixels):
-            loss = step(pixels, labels)[0].clone()
+            loss = step(pixels, targets)[0].clone()
             gradients = [p.grad for p in self._network.parameters() if p.grad is not None]
             return loss, torch.stack([gradient.norm() for gradient in gradients])
 

@@ -18,6 +18,7 @@ from cxrflow.nets.runtime.tracing import Untraceable, record
 from cxrflow.nets.specs import Tap
 from cxrflow.nets.taps import read_tap
 from cxrflow.nets.training import passes
+from cxrflow.tasks.task import MultiClass
 
 
 def swallows_errors(x):
@@ -157,7 +158,7 @@ def test_a_replayed_step_is_checked_and_the_check_leaves_no_mark(
     monkeypatch.setattr(torch.cuda, "Stream", object)
     passes.set_mode(trainable, "all", freeze_batch_norm=False)
     before = copy.deepcopy(trainable.state_dict())
-    step = passes.Pass(trainable, torch.ones(2), "cpu", "fp32")
+    step = passes.Pass(trainable, MultiClass(("a", "b")), torch.ones(2), "cpu", "fp32")
     chosen = step._captured(torch.from_numpy(pictures), torch.tensor([0, 1, 0, 1]))
     assert (chosen == step._eager) == (fault is not None)
     assert all(parameter.grad is None for parameter in trainable.parameters())

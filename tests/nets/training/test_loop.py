@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -10,8 +11,10 @@ from cxrflow.errors import CxrflowError
 from cxrflow.nets.devices import resolve
 from cxrflow.nets.runtime.inference import Extractor
 from cxrflow.nets.specs import Augmentation, Phase, Schedule, Tap, read_config
-from cxrflow.nets.training.loop import Examples, FineTuning, class_weights
+from cxrflow.nets.training.checkpoint import Checkpoint
+from cxrflow.nets.training.loop import Examples, FineTuning
 from cxrflow.nets.weights import output_layer
+from cxrflow.tasks.task import MultiClass
 
 SIZE = 48
 HEAD, ALL = Phase(2, 1e-3, "head", augment=False), Phase(2, 1e-4, "all")
@@ -33,7 +36,7 @@ def planted(count, seed=0):
 @pytest.fixture
 def start(resnet18):
     def make(schedule, train=None, validation=None, base=resnet18, **settings):
-        defaults = {"classes": 2, "size": SIZE, "stem_kernel": 3, "seed": 0}
+        defaults = {"task": MultiClass(("a", "b")), "size": SIZE, "stem_kernel": 3, "seed": 0}
         defaults |= {"device": "cpu", "precision": "fp32"}
         return FineTuning(base, schedule, train or planted(5), validation, **defaults | settings)
 
@@ -113,7 +116,7 @@ def test_random_layers_resume_too_and_leave_the_global_generator_alone(start, ra
 
 def test_the_best_epoch_is_kept_even_from_before_the_backbone_thawed(start):
     train = planted(12)
-    contrary = Examples(train.pixels, 1 - train.labels)  # so that learning only raises its loss
+    contrary = Examples(train.pixels, 1 - train.targets)  # so that learning only raises its loss
     schedule = replace(PHASED, phases=(replace(HEAD, epochs=1), ALL), keep_best=True)
     tuning = start(schedule, train, contrary, stem_kernel=None)
     after_each = [tuning.weights() for _ in tuning.epochs()]
@@ -139,7 +142,8 @@ def test_estimating_the_time_changes_nothing(start):
 
 
 def test_class_weights_even_out_the_classes():
-    assert class_weights(np.array([0] * 6 + [1] * 2 + [2]), 3) == pytest.approx([0.5, 1.5, 3])
+    weights = MultiClass(tuple("abc")).class_weights(np.array([0] * 6 + [1] * 2 + [2]))
+    assert weights == pytest.approx([0.5, 1.5, 3])
 
 
 def test_steps_follow_the_weighted_loss_at_the_decayed_rate(start, tmp_path):
@@ -150,7 +154,7 @@ def test_steps_follow_the_weighted_loss_at_the_decayed_rate(start, tmp_path):
     (path := tmp_path / "weights").write_bytes(tuning.weights())
     features = torch.from_numpy(Extractor(path, Tap(), SIZE, "cpu", "fp32")(train.pixels))
     layer = [torch.tensor(array, requires_grad=True) for array in output_layer(path)]
-    labels = torch.from_numpy(train.labels)
+    labels = torch.from_numpy(train.targets)
     for epoch, rate in zip(tuning.epochs(), (0.01, 0.01 / 1.5, 0.01 / 1.5 / 2), strict=True):
         losses = F.cross_entropy(F.linear(features, *layer), labels, reduction="none")
         loss = (losses * torch.tensor([6 / 8, 6 / 4])[labels]).mean()
@@ -169,8 +173,8 @@ def test_a_planted_signal_is_learned_and_served(start, schedule, stem_kernel, tm
     schedule = replace(schedule, batch_size=8, class_weights=False)
     tuning = finish(start(schedule, planted(64), validation, stem_kernel=stem_kernel, **settings))
     logits = served_logits(tuning.weights(), tmp_path / "weights", validation.pixels)
-    loss = F.cross_entropy(torch.from_numpy(logits), torch.from_numpy(validation.labels))
-    assert (logits.argmax(1) == validation.labels).all()
+    loss = F.cross_entropy(torch.from_numpy(logits), torch.from_numpy(validation.targets))
+    assert (logits.argmax(1) == validation.targets).all()
     assert tuning.history[-1].validation_accuracy == 1
     assert tuning.history[-1].validation_loss == pytest.approx(loss.item(), abs=0.02)
 
@@ -178,7 +182,7 @@ def test_a_planted_signal_is_learned_and_served(start, schedule, stem_kernel, tm
 def test_starting_from_another_model_keeps_all_but_its_output_layer(start, tmp_path):
     parent, child = tmp_path / "parent", tmp_path / "child"
     parent.write_bytes(finish(start(Schedule((Phase(1),)))).weights())
-    child.write_bytes(start(PHASED, base=parent, classes=4, seed=1).weights())
+    child.write_bytes(start(PHASED, base=parent, task=MultiClass(tuple("abcd")), seed=1).weights())
     changed = changed_tensors(parent.read_bytes(), child.read_bytes())
     assert changed == {"output.weight", "output.bias"}
     assert read_config(child) == replace(read_config(parent), classes=4)
@@ -193,6 +197,36 @@ def test_divergence_is_an_error_that_names_the_rate(start, precision):
         finish(start(schedule, precision=precision))
 
 
+def test_a_checkpoint_counts_classes_as_released_ones_do(start):
+    checkpoint = start(PLAIN, task=MultiClass(tuple("abc"))).checkpoint()
+    assert json.loads(Checkpoint.load(checkpoint).settings)[-1] == [3, 2]
+
+
+def test_a_target_that_the_task_does_not_have_stops_training(start):
+    with pytest.raises(IndexError, match="Target 2 is out of bounds"):
+        finish(start(PLAIN, Examples(planted(4).pixels, np.array([0, 1, 2, 0]))))
+
+
+def test_a_task_with_several_labels_an_image_needs_nothing_more(start):
+    class Findings:
+        classes = ("square", "none", "always")
+
+        def positives(self, targets):
+            return targets > 0
+
+        def loss(self, logits, targets, class_weights):
+            return F.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
+
+        def correct(self, logits, targets):
+            return ((logits > 0) == (targets > 0)).all(1).sum()
+
+    train = planted(12)
+    targets = np.stack([train.targets, 1 - train.targets, np.ones(12)], 1).astype(np.float32)
+    schedule = Schedule((Phase(6, 0.02, "head", augment=False),), "adam", 4)
+    tuning = start(schedule, Examples(train.pixels, targets), task=Findings(), stem_kernel=None)
+    assert finish(tuning).history[-1].accuracy == 1
+
+
 def test_a_foreign_or_cut_checkpoint_is_refused(start):
     checkpoint = finish(start(Schedule((HEAD,)))).checkpoint()
     with pytest.raises(CxrflowError, match="another fine-tuning"):
@@ -205,9 +239,8 @@ def test_a_foreign_or_cut_checkpoint_is_refused(start):
     ("train", "message"),
     [
         (planted(1), "two training images"),
-        (Examples(planted(4).pixels, np.array([0, 1, 2, 0])), "from 0 to 1"),
-        (Examples(planted(4).pixels[:, :32, :32], planted(4).labels), "Expected pixels of shape"),
-        (Examples(planted(4).pixels / 255, planted(4).labels), "Expected uint8"),
+        (Examples(planted(4).pixels[:, :32, :32], planted(4).targets), "Expected pixels of shape"),
+        (Examples(planted(4).pixels / 255, planted(4).targets), "Expected uint8"),
     ],
 )
 def test_unsuitable_examples_are_refused(start, train, message):
