@@ -1,9 +1,14 @@
-"""The keyword options of the Python API, which mirror the CLI's flags."""
+"""The options that jobs share, each one field: ``name: Annotated[type, help] = default``.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+The Python keywords, the CLI's flags and the reference are all derived from these fields.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields, replace
 from numbers import Integral
-from typing import Any, Literal, TypedDict, get_args
+from typing import Annotated, Any, Literal, TypeVar, cast, get_args
 
 from cxrflow.errors import CxrflowError
 from cxrflow.locations import Location, absolute
@@ -12,15 +17,19 @@ LABEL_FILES = ("table", "train_list", "test_list")
 EngineKind = Literal["auto", "inline", "ray"]
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "fp32", "bf16"]
+Verb = TypeVar("Verb", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
 class Execution:
-    engine: EngineKind = "auto"
-    device: Device = "auto"
-    precision: Precision = "auto"
-    pixels: bool = True
-    """Keep each image at 224 px, so that later jobs need not decode it."""
+    """Where and how a job computes."""
+
+    engine: Annotated[EngineKind, "auto uses Ray for large work, or when RAY_ADDRESS is set."] = (
+        "auto"
+    )
+    device: Annotated[Device, "auto takes a GPU when there is one."] = "auto"
+    precision: Annotated[Precision, "Naming one recomputes rows made with the other."] = "auto"
+    pixels: Annotated[bool, "Keep each image at 224 px."] = True
 
     def __post_init__(self) -> None:
         for name, kind in (("engine", EngineKind), ("device", Device), ("precision", Precision)):
@@ -46,17 +55,17 @@ MAX_SEED = 2**31 - 1  # faiss takes a C int
 
 @dataclass(frozen=True)
 class SplitConfig:
-    """The options that decide which images each fit trains and tests on; see docs/splits.md."""
+    """Which images each fit trains and tests on."""
 
-    test_size: float | None = None
-    folds: int | None = None
-    repeats: int | None = None
-    split_by: Literal["patient", "image"] = "patient"
-    seed: int = 0
-    resplit: bool = False
-    classes: tuple[str, ...] | None = None
-    max_per_class: int | None = None
-    max_test_per_class: int | None = None
+    test_size: Annotated[float | None, "The share held out for testing."] = None
+    folds: Annotated[int | None, "Cross-validate with this many folds."] = None
+    repeats: Annotated[int | None, "Repeat the hold-out this many times."] = None
+    split_by: Annotated[Literal["patient", "image"], "What stays on one side."] = "patient"
+    seed: Annotated[int, "Seeds the split and the training."] = 0
+    resplit: Annotated[bool, "Ignore a split that came with the data."] = False
+    classes: Annotated[tuple[str, ...] | None, "Train on these classes."] = None
+    max_per_class: Annotated[int | None, "The most training images of one class."] = None
+    max_test_per_class: Annotated[int | None, "The most test images of one class."] = None
 
     def __post_init__(self) -> None:
         size = self.test_size
@@ -85,13 +94,13 @@ class SplitConfig:
 
     @property
     def test_share(self) -> float | None:
-        """The share to draw as a fixed test part; None when the folds take turns at it."""
+        """The fraction held out as a fixed test set; None under plain cross-validation."""
         if self.test_size is None and self.folds is None:
             return DEFAULT_TEST_SIZE
         return self.test_size
 
     def key(self) -> str:
-        """The name of the saved split: protocols with one key put an image on the same side."""
+        """The name of the saved split: equal keys assign every image to the same part."""
         settings = {
             "by": self.split_by,
             "test": self.test_share,
@@ -111,97 +120,113 @@ def _check_whole(flag: str, value: int, low: int, high: int | None) -> None:
 
 @dataclass(frozen=True)
 class Reporting:
-    audit: bool = True
-    by: tuple[str, ...] = ()
-    identify: bool = False
-    """Show paths and patient ids in the report."""
-    map: Mapping[str, str] = field(default_factory=dict)
-    same_patients: bool = False
+    """What an evaluation measures and its report shows."""
+
+    audit: Annotated[bool, "Check for leaks and shortcuts."] = True
+    by: Annotated[tuple[str, ...], "Give the metrics for each value of a column."] = ()
+    identify: Annotated[bool, "Show paths and patient ids in the report."] = False
+    map: Annotated[Mapping[str, str], "Read a class of the dataset as the model's."] = field(
+        default_factory=dict
+    )
+    same_patients: Annotated[bool, "The dataset numbers patients as the training data did."] = False
 
 
-class JobOptions(TypedDict, total=False):
-    engine: EngineKind
-    device: Device
-    precision: Precision
-    pixels: bool
+@dataclass(frozen=True)
+class LabelOptions:
+    """Where a source's labels, patients and split come from."""
+
+    labels: Annotated[
+        Location | None, "A label table (CSV, TSV, Parquet, xlsx), in place of class folders."
+    ] = None
+    path_column: Annotated[str | None, "The table's column of file names."] = None
+    label_column: Annotated[str | None, "The table's column of labels."] = None
+    patient_column: Annotated[str | None, "The table's column of patient ids."] = None
+    split_column: Annotated[str | None, "The table's column of train, val and test."] = None
+    patient_pattern: Annotated[
+        str | None, "A regular expression that finds the patient in a path."
+    ] = None
+    train_list: Annotated[Location | None, "A file of training images' names, one a line."] = None
+    test_list: Annotated[Location | None, "A file of test images' names, one a line."] = None
+    reset_labels: Annotated[bool, "Drop the label options of this source's last ingest."] = False
 
 
-class _Labelling(TypedDict, total=False):
-    labels: Location | None
-    path_column: str | None
-    label_column: str | None
-    patient_column: str | None
-    split_column: str | None
-    patient_pattern: str | None
-    train_list: Location | None
-    test_list: Location | None
+@dataclass(frozen=True)
+class ModelOptions:
+    """What to train, and under which name."""
+
+    recipe: Annotated[Location, "A built-in recipe's name, or a TOML file."] = "default"
+    name: Annotated[str | None, "The model's name; by default, the dataset's."] = None
+    set: Annotated[Mapping[str, Any] | None, "Override a recipe field."] = None
 
 
-class _Splitting(TypedDict, total=False):
-    test_size: float | None
-    folds: int | None
-    repeats: int | None
-    split_by: Literal["patient", "image"]
-    seed: int
-    resplit: bool
-    classes: Sequence[str] | None
-    max_per_class: int | None
-    max_test_per_class: int | None
+def keywords(group: type, *names: str) -> list[inspect.Parameter]:
+    """The named fields of a dataclass of options, or all of them, as keyword parameters."""
+    found = {
+        f.name: inspect.Parameter(
+            f.name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None if f.default is MISSING else f.default,
+            annotation=f.type,
+        )
+        for f in fields(group)
+    }
+    return [found[name] for name in names or found]
 
 
-class IngestOptions(JobOptions, _Labelling, total=False):
-    reset_labels: bool
+EXECUTION, LABELS = keywords(Execution), keywords(LabelOptions)
+TRAINING = keywords(ModelOptions) + keywords(SplitConfig)
+AUDIT = keywords(Reporting, "audit")
+REPORTING = keywords(Reporting, "map", "by", "same_patients", "identify")
 
 
-class EvaluateOptions(JobOptions, total=False):
-    audit: bool
-    by: Sequence[str] | None
-    identify: bool
-    map: Mapping[str, str] | None
-    same_patients: bool
+def accepts(*groups: Sequence[inspect.Parameter]) -> Callable[[Verb], Verb]:
+    """Declare what a verb takes as ``**options``: its signature lists them, and refuses others."""
+
+    def decorate(verb: Verb) -> Verb:
+        signature = inspect.signature(verb)
+        *own, _ = signature.parameters.values()
+        shared = [p for group in groups for p in group if p.name not in signature.parameters]
+        allowed = [p.name for p in own + shared if p.name != "self" and p.kind != p.VAR_POSITIONAL]
+
+        @functools.wraps(verb)
+        def checked(*arguments: Any, **given: Any) -> Any:
+            if unknown := given.keys() - allowed:
+                raise TypeError(
+                    f"unexpected keyword argument {min(unknown)!r}; "
+                    f"the options are {', '.join(allowed)}"
+                )
+            return verb(*arguments, **given)
+
+        vars(checked)["__signature__"] = signature.replace(parameters=own + shared)
+        return cast(Verb, checked)
+
+    return decorate
 
 
-class TrainOptions(JobOptions, _Splitting, total=False):
-    audit: bool
-    set: Mapping[str, Any] | None
-
-
-class RunOptions(IngestOptions, TrainOptions, total=False):
-    pass
-
-
-def check_keywords(options: Mapping[str, Any], allowed: type) -> None:
-    """A misspelt option must not be ignored."""
-    if unknown := options.keys() - allowed.__annotations__.keys():
-        choices = ", ".join(allowed.__annotations__)
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}; the options are {choices}")
-
-
-def execution_of(options: Mapping[str, Any]) -> Execution:
-    return Execution(**_among(options, JobOptions))
+def given_for(group: type, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are fields of ``group``. None stands for the default."""
+    return {k: v for k, v in options.items() if k in group.__annotations__ and v is not None}
 
 
 def label_options_of(options: Mapping[str, Any]) -> dict[str, str]:
-    given = {"table" if k == "labels" else k: v for k, v in _among(options, _Labelling).items()}
+    """The form in which a dataset stores its label options."""
+    given = given_for(LabelOptions, {**options, "reset_labels": None})
+    given = {"table" if k == "labels" else k: v for k, v in given.items()}
     return {k: absolute(v) if k in LABEL_FILES else v for k, v in given.items()}
 
 
-def protocol_of(options: Mapping[str, Any]) -> SplitConfig:
-    given = _among(options, _Splitting)
+def split_config_of(options: Mapping[str, Any]) -> SplitConfig:
+    given = given_for(SplitConfig, options)
     if not isinstance(given.get("classes", ""), str):
         given["classes"] = tuple(given["classes"])
     return SplitConfig(**given)
 
 
 def reporting_of(options: Mapping[str, Any]) -> Reporting:
-    given = _among(options, Reporting)
+    given = given_for(Reporting, options)
     return Reporting(by=tuple(listed(given.pop("by", ()))), **given)
 
 
 def listed(values: str | Sequence[str]) -> list[str]:
     """One name counts as a list of one, not of its letters."""
     return [values] if isinstance(values, str) else list(values)
-
-
-def _among(options: Mapping[str, Any], group: type) -> dict[str, Any]:
-    return {k: v for k, v in options.items() if k in group.__annotations__ and v is not None}

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 _SECONDS_BETWEEN_LINES = 10
@@ -28,39 +28,31 @@ class Progress:
     @contextmanager
     def count(self, title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
         """Yield a function that adds to the amount done."""
-        started = time.monotonic()
+        started = printed = time.monotonic()
         done = 0
 
-        def status() -> str:
-            elapsed = max(time.monotonic() - started, 1e-6)
-            if not done:
-                return f"0/{total:,} {unit}"
-            rate = done / elapsed
-            pace = f"{rate:,.1f}/s" if rate >= 1 else f"{duration(1 / rate)} each"
-            left = f", {duration((total - done) / rate)} left" if done < total else ""
-            return f"{done:,}/{total:,} {unit}, {pace}{left}"
-
-        display = _bar if self.shown and sys.stderr.isatty() else self._lines
-        with display(title, total) as show:
-
-            def advance(amount: int) -> None:
-                nonlocal done
-                done += amount
-                show(done, status())
-
-            yield advance
-
-    @contextmanager
-    def _lines(self, title: str, total: int) -> Iterator[Callable[[int, str], None]]:
-        printed = time.monotonic()
-
-        def show(done: int, status: str) -> None:
-            nonlocal printed
-            if done >= total or time.monotonic() - printed >= _SECONDS_BETWEEN_LINES:
-                printed = time.monotonic()
+        def advance(amount: int) -> None:
+            nonlocal done, printed
+            done, now = done + amount, time.monotonic()
+            status = _status(done, total, unit, now - started)
+            if update_bar is not None:
+                update_bar(done, status)
+            elif done >= total or now - printed >= _SECONDS_BETWEEN_LINES:
+                printed = now
                 self.note(f"{title}: {status}")
 
-        yield show
+        on_terminal = self.shown and sys.stderr.isatty()
+        with _bar(title, total) if on_terminal else nullcontext() as update_bar:
+            yield advance
+
+
+def _status(done: int, total: int, unit: str, seconds: float) -> str:
+    if not done:
+        return f"0/{total:,} {unit}"
+    speed = done / max(seconds, 1e-6)
+    throughput = f"{speed:,.1f}/s" if speed >= 1 else f"{duration(1 / speed)} each"
+    left = f", {duration((total - done) / speed)} left" if done < total else ""
+    return f"{done:,}/{total:,} {unit}, {throughput}{left}"
 
 
 @contextmanager

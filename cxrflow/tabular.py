@@ -24,11 +24,11 @@ def write_table(table: pa.Table, location: str) -> None:
         if location.lower().endswith(".parquet"):
             parquet.write_table(table, file)
         else:
-            names = _inert(pa.array(table.column_names, pa.string())).to_pylist()
+            names = _escape_formulas(pa.array(table.column_names, pa.string())).to_pylist()
             csv.write_csv(pa.table([_cells(column) for column in table.columns], names), file)
 
 
-def jsonable(value: object) -> str:
+def _as_text(value: object) -> str:
     """The text of a value that JSON has no form for."""
     return value.hex() if isinstance(value, bytes) else str(value)
 
@@ -36,7 +36,7 @@ def jsonable(value: object) -> str:
 def _cells(column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
     kind = column.type
     if pa.types.is_string(kind):
-        return _inert(column)
+        return _escape_formulas(column)
     numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
     if numeric or pa.types.is_boolean(kind) or pa.types.is_timestamp(kind):
         return column
@@ -44,14 +44,14 @@ def _cells(column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
     texts = [
         None
         if value is None
-        else json.dumps(value, default=jsonable)
+        else json.dumps(value, default=_as_text)
         if nested
-        else jsonable(value)
+        else _as_text(value)
         for value in column.to_pylist()
     ]
-    return _inert(pa.array(texts, pa.string()))
+    return _escape_formulas(pa.array(texts, pa.string()))
 
 
-def _inert(texts: pa.ChunkedArray | pa.Array) -> pa.ChunkedArray | pa.Array:
+def _escape_formulas(texts: pa.ChunkedArray | pa.Array) -> pa.ChunkedArray | pa.Array:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
     return pc.replace_substring_regex(texts, r"^(\s*[=+@-]|[\t\r])", r"'\1")

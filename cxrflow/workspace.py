@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -31,20 +31,21 @@ from cxrflow.models.score import ScoreResult
 from cxrflow.models.threshold import ThresholdResult, set_threshold
 from cxrflow.models.train import TrainResult
 from cxrflow.options import (
+    AUDIT,
+    EXECUTION,
+    LABELS,
+    REPORTING,
+    TRAINING,
     Device,
-    EvaluateOptions,
     Execution,
-    IngestOptions,
-    JobOptions,
+    ModelOptions,
     Precision,
-    RunOptions,
-    TrainOptions,
-    check_keywords,
-    execution_of,
+    accepts,
+    given_for,
     label_options_of,
     listed,
-    protocol_of,
     reporting_of,
+    split_config_of,
 )
 from cxrflow.progress import Progress
 from cxrflow.store.directory import Store
@@ -78,18 +79,16 @@ class Workspace:
     def __init__(self, store: Location, *, progress: bool = True) -> None:
         self.store = Store(store)
         self._progress = Progress(progress)
-        self._warm = WorkerCache()
+        self._cache = WorkerCache()
 
     def __repr__(self) -> str:
         return f"cxrflow.open({self.store.root!r})"
 
-    def demo(
-        self, *, recipe: Location = "default", name: str = "demo", **options: Unpack[TrainOptions]
-    ) -> TrainResult:
-        """``run`` on drawn chest phantoms with planted findings, kept inside the store."""
+    @accepts(TRAINING, AUDIT, EXECUTION)
+    def demo(self, *, name: str = "demo", **options: Any) -> TrainResult:
+        """``run`` on synthetic chest phantoms with planted findings, kept inside the store."""
         from cxrflow.data.phantoms import DEMO_DATASET, write_phantoms
 
-        check_keywords(options, TrainOptions)
         self.store.create()
         folder = f"{self.store.root}/{DEMO_DATASET}"
         with tempfile.TemporaryDirectory() as drawn:
@@ -97,53 +96,43 @@ class Workspace:
             for file in Path(drawn).rglob("*.png"):
                 if not is_file(place := f"{folder}/{file.relative_to(drawn)}"):
                     write_bytes(place, file.read_bytes())
-        return self.run(folder, recipe=recipe, name=name, **options)
+        return self.run(folder, name=name, **options)
 
-    def run(
-        self,
-        source: Location,
-        *,
-        recipe: Location = "default",
-        name: str | None = None,
-        dataset: str | None = None,
-        **options: Unpack[RunOptions],
-    ) -> TrainResult:
+    @accepts(TRAINING, AUDIT, LABELS, EXECUTION)
+    def run(self, source: Location, *, dataset: str | None = None, **options: Any) -> TrainResult:
         """``ingest`` and ``train`` in one job."""
-        check_keywords(options, RunOptions)
-        request, protocol = Request.checked(recipe, options.get("set"), name), protocol_of(options)
+        chosen, split = ModelOptions(**given_for(ModelOptions, options)), split_config_of(options)
+        request = Request.checked(chosen.recipe, chosen.set, chosen.name)
         found, labels = Source.find(source), label_options_of(options)
-        given = {"source": found.path, "recipe": recipe, "name": name, "dataset": dataset}
+        given = {"source": found.path, "recipe": chosen.recipe, "dataset": dataset}
         with self._job("run", options, given) as job:
             resolved = bind(job, request.recipe)
-            reset, preview = (
-                options.get("reset_labels", False),
-                train.preview(job, resolved, protocol),
-            )
+            reset, preview = options.get("reset_labels", False), train.preview(job, resolved, split)
             ingested = ingest.ingest(job, found, dataset, labels, reset, preview)
             trained = train.train(
-                job, ingested.dataset, request, resolved, protocol, reporting_of(options)
+                job, ingested.dataset, request, resolved, split, reporting_of(options)
             )
         return replace(trained, ingest=ingested)
 
+    @accepts(LABELS, EXECUTION)
     def ingest(
-        self, source: Location, *, dataset: str | None = None, **options: Unpack[IngestOptions]
+        self, source: Location, *, dataset: str | None = None, **options: Any
     ) -> IngestResult:
         """Register the images and labels of a folder or file as a dataset."""
-        check_keywords(options, IngestOptions)
         found, labels = Source.find(source), label_options_of(options)
         with self._job("ingest", options, {"source": found.path, "dataset": dataset}) as job:
             return ingest.ingest(job, found, dataset, labels, options.get("reset_labels", False))
 
+    @accepts(EXECUTION)
     def extract(
         self,
         source: Location | None = None,
         *,
         backbone: str | Sequence[str],
         dataset: str | None = None,
-        **options: Unpack[JobOptions],
+        **options: Any,
     ) -> ExtractResult:
         """Store each backbone's pooled features for a source, or for an ingested dataset."""
-        check_keywords(options, JobOptions)
         images: Source | str
         if source is not None and dataset is None:
             images = Source.find(source)
@@ -157,55 +146,41 @@ class Workspace:
         with self._job("extract", options, given) as job:
             return extract.extract(job, images, backbones)
 
-    def train(
-        self,
-        dataset: str,
-        *,
-        recipe: Location = "default",
-        name: str | None = None,
-        **options: Unpack[TrainOptions],
-    ) -> TrainResult:
+    @accepts(TRAINING, AUDIT, EXECUTION)
+    def train(self, dataset: str, **options: Any) -> TrainResult:
         """Fit and test a recipe on a dataset, then predict all of its images."""
-        check_keywords(options, TrainOptions)
-        request, protocol = Request.checked(recipe, options.get("set"), name), protocol_of(options)
+        chosen, split = ModelOptions(**given_for(ModelOptions, options)), split_config_of(options)
+        request = Request.checked(chosen.recipe, chosen.set, chosen.name)
         require_dataset(self.store, dataset)
-        with self._job(
-            "train", options, {"dataset": dataset, "recipe": recipe, "name": name}
-        ) as job:
+        with self._job("train", options, {"dataset": dataset, "recipe": chosen.recipe}) as job:
             return train.train(
-                job, dataset, request, bind(job, request.recipe), protocol, reporting_of(options)
+                job, dataset, request, bind(job, request.recipe), split, reporting_of(options)
             )
 
+    @accepts(EXECUTION)
     def score(
-        self,
-        source: Location,
-        *,
-        model: str,
-        out: Location | None = None,
-        **options: Unpack[JobOptions],
+        self, source: Location, *, model: str, out: Location | None = None, **options: Any
     ) -> ScoreResult:
         """Predict what is new in a source; ``out`` (.csv, .parquet) gets a row for every file."""
-        check_keywords(options, JobOptions)
         row, path = find_model(self.store, model), output_path(out)
         found = Source.find(source)
         with self._job("score", options, {"source": found.path, "model": model, "out": out}) as job:
             return score.score(job, found, row, path)
 
+    @accepts(REPORTING, AUDIT, EXECUTION)
     def evaluate(
-        self,
-        model: str,
-        *others: str,
-        dataset: str | None = None,
-        **options: Unpack[EvaluateOptions],
+        self, model: str, *others: str, dataset: str | None = None, **options: Any
     ) -> Evaluation | list[Evaluation]:
-        """Metrics, audit and report: on a model's own test part, or on what it never saw of a
-        dataset. Several models are compared on the images that none saw, and give a list."""
-        check_keywords(options, EvaluateOptions)
+        """Metrics, audit and report: on a model's own test set, or on a dataset's unseen images.
+
+        Several models are compared on the images that none has seen, and give a list.
+        """
         rows = [find_model(self.store, name) for name in (model, *others)]
         with self._job("evaluate", options, {"model": [model, *others], "dataset": dataset}) as job:
             results = evaluate(job, rows, dataset, reporting_of(options))
         return results if others else results[0]
 
+    @accepts(EXECUTION)
     def threshold(
         self,
         model: str,
@@ -213,10 +188,9 @@ class Workspace:
         label: str | None = None,
         sensitivity: float | None = None,
         clear: bool = False,
-        **options: Unpack[JobOptions],
+        **options: Any,
     ) -> ThresholdResult:
-        """Make a model's name call one class at a target sensitivity, or ``clear`` that target."""
-        check_keywords(options, JobOptions)
+        """Set a model name's operating point to a target sensitivity, or ``clear`` it."""
         if {label is None, sensitivity is None} != {clear}:
             raise CxrflowError("Give both --class and --sensitivity, or else --clear alone.")
         row = find_model(self.store, model)
@@ -233,7 +207,7 @@ class Workspace:
         out: Location = "explanation.png",
         device: Device = "auto",
     ) -> "Explanation":
-        """Draw a heat map of why a model scores a class, with the training images behind it."""
+        """Draw a class's heat map, and list the training images that support the prediction."""
         from cxrflow.explain.explanation import explain
 
         return explain(
@@ -252,14 +226,8 @@ class Workspace:
         """The stored images nearest to an id or a file; ``where`` filters on labels and images."""
         from cxrflow.explain.similar import similar
 
-        return similar(
-            self.store,
-            image,
-            features=features,
-            k=k,
-            where=where,
-            execution=Execution("inline", device),
-        )
+        inline = Execution("inline", device)
+        return similar(self.store, image, features=features, k=k, where=where, execution=inline)
 
     def submit(
         self,
@@ -301,7 +269,7 @@ class Workspace:
         return Model(self.store, name, Execution("inline", device, precision))
 
     def ablate(self, model: str) -> list[Ablation]:
-        """Test a model's members, networks and scales apart and together, with no network pass."""
+        """Ablate a model's members, networks and scales, from cached features."""
         return ablate.ablate(self.store, model)
 
     def show(self, image: Location) -> dict[str, Any]:
@@ -326,7 +294,7 @@ class Workspace:
             return verify(self.store)
         self.store.require()
         inline = Execution("inline")
-        with running(self.store, inline, self._progress, self._warm, "repair", {}, True) as job:
+        with running(self.store, inline, self._progress, self._cache, "repair", {}, True) as job:
             return repair_store(job)
 
     def compact(self, *, purge: bool = False) -> Cleaned:
@@ -400,9 +368,8 @@ class Workspace:
     ) -> AbstractContextManager[Job]:
         arguments = {k: v for k, v in {**given, **options}.items() if v is not None}
         self._finish_erasure()
-        return running(
-            self.store, execution_of(options), self._progress, self._warm, command, arguments
-        )
+        execution = Execution(**given_for(Execution, options))
+        return running(self.store, execution, self._progress, self._cache, command, arguments)
 
     def _finish_erasure(self) -> None:
         """No job may use images that an interrupted ``forget`` has yet to erase."""

@@ -1,6 +1,10 @@
-"""Rewrite the files beside this one from the code: ``python schemas/generate.py``."""
+"""Rewrite the files beside this one, and docs/python.md, from the code.
+
+Run it as ``python schemas/generate.py``.
+"""
 
 import json
+import runpy
 from pathlib import Path
 
 from cxrflow.commands.job_file import JobFile
@@ -10,6 +14,7 @@ from cxrflow.store.tables.checksums import CHECKSUM
 
 
 def documents() -> dict[str, str]:
+    """The text of each file, by its path from this folder."""
     examples = [
         schemas.pixels_table("<fingerprint>", 224),
         schemas.vectors_table("<fingerprint>", 2048),
@@ -35,9 +40,11 @@ def documents() -> dict[str, str]:
         "recipe.json": Recipe.model_json_schema(),
         "job.json": JobFile.model_json_schema(),
     }
-    return {name: json.dumps(content, indent=2) + "\n" for name, content in contents.items()}
+    texts = {name: json.dumps(content, indent=2) + "\n" for name, content in contents.items()}
+    reference = runpy.run_path(str(Path(__file__).with_name("reference.py")))
+    return texts | {"../docs/python.md": reference["page"]()}
 
 
 if __name__ == "__main__":
     for name, text in documents().items():
-        Path(__file__).with_name(name).write_text(text)
+        (Path(__file__).parent / name).write_text(text)

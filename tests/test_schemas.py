@@ -10,7 +10,7 @@ from cxrflow.models.recipes.loading import builtin_recipes
 SCHEMAS = Path(__file__).parents[1] / "schemas"
 
 
-def test_published_schemas_are_current():
+def test_published_schemas_and_the_python_reference_are_current():
     for name, text in runpy.run_path(str(SCHEMAS / "generate.py"))["documents"]().items():
         assert (SCHEMAS / name).read_text() == text, "run `python schemas/generate.py`"
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from cxrflow.cli.printing import Output, percent
+from cxrflow.cli.printing import Output, metric, percent
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -11,13 +11,16 @@ if TYPE_CHECKING:
     from cxrflow.explain.explanation import Explanation
     from cxrflow.explain.similar import Neighbour
 
-_MOST_ROWS = 1_000
+_MAX_ROWS = 1_000
 _HEADLINE = ("balanced_accuracy", "roc_auc", "accuracy")
-_RATES = (*_HEADLINE, "specificity", "sensitivity", "macro_f1", "one_vs_rest_accuracy")
+_METRICS = (*_HEADLINE, "specificity", "sensitivity", "macro_f1", "one_vs_rest_accuracy")
 
 
 def rows(out: Output, table: "pa.Table") -> None:
-    shown = table.slice(0, _MOST_ROWS)
+    if "out" in out.options:
+        out.line(f"Wrote {len(table):,} rows to {out.options['out']}.")
+        return
+    shown = table.slice(0, _MAX_ROWS)
     out.table(table.column_names, zip(*(c.to_pylist() for c in shown.columns), strict=True))
     if len(table) > len(shown):
         out.line(f"... {len(table):,} rows in all; --out FILE or --json gives every one.")
@@ -50,10 +53,10 @@ def status(out: Output, found: dict[str, Any]) -> None:
 
 def ablations(out: Output, studies: list["Ablation"]) -> None:
     out.table(
-        ["study", "parts", *_RATES, "error_reduction", "gain"],
+        ["study", "parts", *_METRICS, "error_reduction", "gain"],
         [
             [row.study, " + ".join(row.parts)]
-            + [percent(row.metrics[rate]) for rate in _RATES]
+            + [metric(name, row.metrics[name]) for name in _METRICS]
             + [percent(row.error_reduction), percent(row.gain)]
             for row in studies
         ],
@@ -62,10 +65,10 @@ def ablations(out: Output, studies: list["Ablation"]) -> None:
 
 
 def explanation(out: Output, result: "Explanation") -> None:
-    out.line(f"{result.model} says {result.label} ({percent(result.confidence)}).")
+    out.line(f"{result.model} predicts {result.label} ({percent(result.confidence)}).")
     _section(
         out,
-        "Training images behind it",
+        "Supporting training images",
         [vars(e) | {"image_id": e.image_id[:12]} for e in result.evidence],
     )
     out.line(f"\nWrote the heat map for {result.explained} to {result.out}.")
@@ -79,12 +82,11 @@ def neighbours(out: Output, found: list["Neighbour"]) -> None:
 
 
 def recipes(out: Output, found: list[dict[str, str]]) -> None:
-    out.table(["recipe", "description"], [(r["name"], r["description"]) for r in found])
-    out.next("recipes", "default")
-
-
-def recipe_text(out: Output, found: list[dict[str, str]]) -> None:
-    out.line(found[0]["toml"].rstrip())
+    if "name" in out.options:
+        out.line(found[0]["toml"].rstrip())
+    else:
+        out.table(["recipe", "description"], [(r["name"], r["description"]) for r in found])
+        out.next("recipes", "default")
 
 
 def _section(out: Output, title: str, records: list[dict[str, Any]]) -> None:
@@ -106,7 +108,7 @@ def _model_row(model: dict[str, Any], name: str | None) -> dict[str, Any]:
         "model": model["model"],
         "name": name,
         **{key: model[key] for key in ("dataset", "recipe")},
-        **{key: percent(model[key]) for key in _HEADLINE},
+        **{key: metric(key, model[key]) for key in _HEADLINE},
         "operating point": point
         and f"{point['label']} at {point['threshold']:.3f}, for sensitivity {point['target']:g}",
         "created (UTC)": f"{model['created']:%Y-%m-%d %H:%M}",

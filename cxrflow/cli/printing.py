@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, TextIO, TypeVar
 
@@ -26,6 +26,11 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
 
 
+def metric(name: str, value: float | None) -> str:
+    """As the report prints it: an area under a curve is a decimal, a proportion a percentage."""
+    return f"{value:.3f}" if value is not None and name.endswith("_auc") else percent(value)
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
@@ -34,6 +39,8 @@ def plural(count: int, noun: str) -> str:
 class Output:
     store: str | None
     as_json: bool
+    options: Mapping[str, Any]
+    """The command's other arguments and flags."""
     stream: TextIO | None = None
 
     def show(self, result: Result, describe: Callable[["Output", Result], None]) -> None:

@@ -1,21 +1,25 @@
-"""What each job says when it ends."""
+"""The summary that each job or upkeep command prints when it ends."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from cxrflow.cli.printing import Output, percent, plural
+from cxrflow.cli.printing import Output, metric, percent, plural
 
 if TYPE_CHECKING:
     from cxrflow.data.ingest import IngestResult
     from cxrflow.evaluation.audit.checks import Check
     from cxrflow.evaluation.evaluate import Evaluation
+    from cxrflow.models.bundle import Moved
     from cxrflow.models.extract import Counts, ExtractResult
     from cxrflow.models.score import ScoreResult
     from cxrflow.models.threshold import ThresholdResult
     from cxrflow.models.train import TrainResult
+    from cxrflow.upkeep.cleanup import Cleaned
+    from cxrflow.upkeep.forget import Erasure
+    from cxrflow.upkeep.verify import Verdict
 
 _EXAMPLES = 5
-_RATES = ("sensitivity", "specificity", "precision", "f1", "roc_auc")
+_CLASS_METRICS = ("sensitivity", "specificity", "precision", "f1", "roc_auc")
 
 
 def ingest(out: Output, result: "IngestResult") -> None:
@@ -49,7 +53,7 @@ def score(out: Output, result: "ScoreResult") -> None:
     if result.seen:
         out.line(f"The model was trained on {result.seen:,} of these files; see the part column.")
     if result.unfamiliar:
-        out.line(f"Unlike the training images: {result.unfamiliar:,}; see the unfamiliar column.")
+        out.line(f"Out of distribution: {result.unfamiliar:,}; see the unfamiliar column.")
     if result.out is not None:
         out.line(f"Wrote {result.out}.")
     model = f"model = '{result.model}'"
@@ -72,11 +76,14 @@ def evaluate(out: Output, results: "Evaluation | list[Evaluation]") -> None:
                 [column, "tested", "result"],
                 [(value, m["images"], _headline(m)) for value, m in strata.items()],
             )
-        for other, gaps in result.differences.items():
-            out.line(f"\nLess {other}:")
+        for other, paired in result.differences.items():
+            out.line(f"\nDifference from {other}:")
             out.table(
                 ["metric", "difference"],
-                [(m, percent(g["difference"]) + _interval(g["interval"])) for m, g in gaps.items()],
+                [
+                    (key, _estimate(key, d["difference"], d["interval"]))
+                    for key, d in paired.items()
+                ],
             )
         _audit(out, result.audit, result.report)
 
@@ -90,6 +97,52 @@ def threshold(out: Output, result: "ThresholdResult") -> None:
     out.next("evaluate", result.model)
 
 
+def verdict(out: Output, result: "Verdict") -> None:
+    found = plural(len(result.problems), "problem") if result.problems else "no problems"
+    out.line(
+        f"Checked {plural(result.tables, 'table')}, {plural(result.rows, 'row')} "
+        f"and {plural(result.artifacts, 'artifact')}: {found}."
+    )
+    for title, problems in (("repaired", result.repaired), ("problem", result.problems)):
+        if problems:
+            out.table([title, "where", "detail"], [(p.kind, p.where, p.detail) for p in problems])
+    if result.unchecked:
+        out.line(f"{plural(result.unchecked, 'row')} of format 1 have no checksum to check.")
+    if result.unchecked or (result.problems and not out.options["repair"]):
+        out.next("verify", "--repair")
+
+
+def cleaned(out: Output, result: "Cleaned") -> None:
+    for name in result.removed:
+        out.line(f"Removed {name}")
+    out.line(
+        f"The store went from {result.bytes_before / 1e6:,.1f} MB "
+        f"to {result.bytes_after / 1e6:,.1f} MB."
+    )
+
+
+def erasure(out: Output, result: "Erasure") -> None:
+    verb = "Erased" if result.erased else "This erases"
+    out.line(f"{verb} {plural(len(result.images), 'image')}, and all that derives from them:")
+    for item in [*result.paths, *result.reports]:
+        out.line(f"  {item}")
+    if result.models_to_retrain:
+        names = ", ".join(result.models_to_retrain)
+        out.line(f"These models learned from them, and are to be retrained and removed: {names}.")
+    out.line("Your own image files, label tables and exports are not touched.")
+
+
+def exported(out: Output, moved: "Moved") -> None:
+    out.line(f"Wrote {moved.model} to {moved.file}. Load it elsewhere with `cxrflow import FILE`.")
+
+
+def imported(out: Output, moved: "Moved") -> None:
+    out.line(f"Imported {moved.model}.")
+    if moved.threshold_error:
+        out.line(moved.threshold_error)
+    out.next("score", "FOLDER", "--model", moved.model)
+
+
 def _operating_point(out: Output, model: str, point: dict[str, Any]) -> None:
     out.line(
         f"{model} calls {point['label']} at a probability of {point['threshold']:.3f} or more."
@@ -98,13 +151,6 @@ def _operating_point(out: Output, model: str, point: dict[str, Any]) -> None:
         f"On held-out training images: sensitivity {percent(point['sensitivity'])}, "
         f"specificity {percent(point['specificity'])}."
     )
-
-
-def threshold_error(out: Output, model: str, error: str | None) -> None:
-    if error is not None:
-        out.line(f"\n{error}")
-        command = out.command("threshold", model, "--clear")
-        out.line(f"To move the name there without its operating point: {command}")
 
 
 def _reasons(left_out: dict[str, int]) -> str:
@@ -209,27 +255,33 @@ def _model(out: Output, result: "TrainResult") -> None:
     if not result.calibrated:
         out.line("Probabilities are uncalibrated: set validation_size to hold out images for that.")
     _audit(out, result.audit, result.report)
-    threshold_error(out, result.model, result.threshold_error)
+    if result.threshold_error is not None:
+        out.line(f"\n{result.threshold_error}")
+        command = out.command("threshold", result.model, "--clear")
+        out.line(f"To move the name there without its operating point: {command}")
 
 
-def _interval(interval: Sequence[float] | None) -> str:
-    return "" if interval is None else f" ({percent(interval[0])} to {percent(interval[1])})"
+def _estimate(name: str, value: float | None, interval: Sequence[float] | None) -> str:
+    """A metric with its confidence interval, where it has one."""
+    if interval is None:
+        return metric(name, value)
+    return f"{metric(name, value)} ({metric(name, interval[0])} to {metric(name, interval[1])})"
 
 
 def _headline(metrics: dict[str, Any]) -> str:
     names = {"balanced_accuracy": "balanced accuracy", "roc_auc": "ROC AUC", "accuracy": "accuracy"}
     return ", ".join(
-        f"{title} {percent(metrics[key])}{_interval(metrics['intervals'][key])}"
+        f"{title} {_estimate(key, metrics[key], metrics['intervals'][key])}"
         for key, title in names.items()
     )
 
 
 def _per_class(out: Output, metrics: dict[str, Any]) -> None:
     rows = [
-        (name, r["images"], *(percent(r[rate]) for rate in _RATES))
+        (name, r["images"], *(metric(key, r[key]) for key in _CLASS_METRICS))
         for name, r in metrics["per_class"].items()
     ]
-    out.table(["class", "tested", *_RATES], rows)
+    out.table(["class", "tested", *_CLASS_METRICS], rows)
 
 
 def _audit(out: Output, checks: Sequence["Check"], report: str) -> None:

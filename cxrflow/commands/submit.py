@@ -12,23 +12,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-# The one import that points up: a job is a command line, and only the CLI knows that grammar.
-from cxrflow.cli.parsing import WrongUsage, parse
-from cxrflow.commands.job_file import JobFile, load_job_file
+from cxrflow.commands.job_file import load_job_file
+from cxrflow.commands.parsing import WrongUsage, parse
 from cxrflow.engine.cluster.jobs import JobServer
 from cxrflow.errors import CxrflowError
 from cxrflow.locations import Location, absolute, is_remote
-from cxrflow.models.recipes.loading import builtin_recipes, load_recipe, parse_value, recipe_file
-
-__all__ = ["JobFile", "Submitted", "submit"]
+from cxrflow.models.recipes.loading import builtin_recipes, load_recipe, recipe_file
+from cxrflow.options import ModelOptions
 
 _PACKAGE = Path(__file__).parents[1]
-_PLACES = ("store", "source", "out", "file", "labels", "train_list", "test_list")
+_PATH_PARAMETERS = ("store", "source", "out", "file", "labels", "train_list", "test_list")
 """The commands' parameters that name a file or a folder."""
 
 
 @dataclass(frozen=True)
 class Submitted:
+    """A job that was sent to a cluster."""
+
     job_id: str
     status: str
     """Ray's: PENDING, RUNNING, SUCCEEDED, FAILED or STOPPED."""
@@ -110,7 +110,7 @@ def _check(words: Sequence[str], given: Mapping[str, Any]) -> None:
             raise CxrflowError(f"The argument {word!a} is not UTF-8 text. Rename what it names.")
     if words[0] == "forget" and not given.get("yes"):
         raise WrongUsage("A job cannot ask before it erases. Add --yes.")
-    for name in _PLACES:
+    for name in _PATH_PARAMETERS:
         if name in given:
             _require_shared(name.replace("_", " "), given[name])
     for backbone in given.get("backbone", ()):
@@ -118,10 +118,10 @@ def _check(words: Sequence[str], given: Mapping[str, Any]) -> None:
             _require_shared("weights", backbone.partition("=")[2])
 
 
-def _require_shared(what: str, place: str) -> None:
-    if not is_remote(absolute(place)) and not Path(place).is_absolute():
+def _require_shared(what: str, location: str) -> None:
+    if not is_remote(absolute(location)) and not Path(location).is_absolute():
         raise CxrflowError(
-            f"The {what} {place!r} is a relative path, which on the cluster means the job's "
+            f"The {what} {location!r} is a relative path, which on the cluster means the job's "
             "scratch folder. Give an s3:// URI, or an absolute path that every node mounts."
         )
 
@@ -130,8 +130,7 @@ def _with_recipe(words: list[str], given: Mapping[str, Any], base: Path, folder:
     """Check the recipe. A local file is copied to ``folder``, and the words then name the copy."""
     if "recipe" not in given and "set" not in given:
         return words
-    recipe = given.get("recipe", "default")
-    overrides = {key: parse_value(text) for key, text in given.get("set", {}).items()}
+    recipe, overrides = given.get("recipe", ModelOptions.recipe), given.get("set", {})
     if recipe in builtin_recipes():
         file = recipe_file(recipe)
     elif Path(recipe).is_absolute() and not Path(recipe).exists():

@@ -9,8 +9,8 @@ import jsonschema
 import pytest
 import yaml
 
-from cxrflow.cli.parsing import parse
 from cxrflow.commands.job_file import JobFile, load_job_file
+from cxrflow.commands.parsing import parse
 from cxrflow.models.recipes.loading import builtin_recipes
 
 ROOT = Path(__file__).parents[2]

@@ -23,13 +23,13 @@ AWKWARD = "two  spaces 'single' \"double\" $HOME `id` $(id) \\ * ; & #\n{\n}\nà¤
 
 def test_arguments_arrive_exactly_and_the_jobs_result_comes_back(submit, cli, ws):
     ws.store.create()
-    sql = f"select $text${AWKWARD}$text$ as said"
+    sql = f"select $text${AWKWARD}$text$ as echoed"
     done = cli(*submit, "--json", "--store", ws.store.root, "--", "query", sql)
     report = json.loads(done.stdout)
-    assert report["result"] == [{"said": AWKWARD}]
+    assert report["result"] == [{"echoed": AWKWARD}]
     assert (report["status"], report["exit_code"]) == ("SUCCEEDED", 0)
     assert report["job_id"] in done.stderr
-    assert '"said"' in done.stderr
+    assert '"echoed"' in done.stderr
 
 
 def test_a_job_file_runs_and_its_failure_is_the_commands(submit, cli, tmp_path):
@@ -69,9 +69,9 @@ def test_ctrl_c_says_how_to_follow_or_stop_the_job(submit, cli, ws):
     process = cli.start(*submit, "--store", ws.store.root, "--", "recipes")
     job_id = re.fullmatch(r"Submitted (\S+)\.\n", process.stderr.readline())[1]
     process.send_signal(signal.SIGINT)
-    said = process.communicate()[1]
+    stderr = process.communicate()[1]
     assert process.returncode == 130
-    assert re.search(f"ray job logs .*{job_id}\n.*ray job stop .*{job_id}", said)
+    assert re.search(f"ray job logs .*{job_id}\n.*ray job stop .*{job_id}", stderr)
 
 
 def test_a_stopped_job_fails_the_command(submit, cluster, cli, ws):
@@ -106,8 +106,8 @@ def test_the_cluster_listens_on_loopback_and_answers_401_without_a_token(cluster
 def test_a_missing_or_wrong_token_is_named(cluster, cli, tmp_path, monkeypatch, token):
     monkeypatch.delenv("RAY_AUTH_TOKEN", raising=False)
     words = ["submit", "--address", cluster.url, "--store", tmp_path, "--", "status"]
-    said = cli(*words, env=token | {"HOME": str(tmp_path)}, expect=1).stderr
-    assert re.fullmatch("Error: The token .* is missing or wrong.*RAY_AUTH_TOKEN.*\n", said)
+    stderr = cli(*words, env=token | {"HOME": str(tmp_path)}, expect=1).stderr
+    assert re.fullmatch("Error: The token .* is missing or wrong.*RAY_AUTH_TOKEN.*\n", stderr)
 
 
 @pytest.mark.parametrize("listens", [False, True])
