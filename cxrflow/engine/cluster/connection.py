@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
-from cxrflow.engine.cluster import embedded
-from cxrflow.engine.cluster.overrides import forbid_implicit_start, silenced
 from cxrflow.engine.cluster.placement import Node
 from cxrflow.errors import CxrflowError
 
@@ -36,6 +34,8 @@ def connected() -> Iterator[None]:
         if not ray_is_initialised():
             address = os.environ.get("RAY_ADDRESS") or "local"
             if address == "local":
+                from cxrflow.engine.cluster import embedded
+
                 embedded.start()
                 _opened.callback(embedded.stop)
             else:
@@ -94,6 +94,8 @@ def _attached(address: str) -> Iterator[None]:
         raise CxrflowError(f"RAY_ADDRESS is a URL, {address}, where a job cannot attach. {fix}")
     import ray
     from ray.exceptions import AuthenticationError
+
+    from cxrflow.engine.cluster.ray_private import forbid_implicit_start, silenced
 
     forbid_implicit_start()
     with silenced():

@@ -6,13 +6,11 @@ and the autoscaler either starts a node for it or reports that it has none to fi
 
 import logging
 import time
-from typing import Any, Literal
+from typing import Literal
 
 import ray
-from ray.autoscaler.v2.utils import is_autoscaler_v2
-from ray.core.generated import autoscaler_pb2
-from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
+from cxrflow.engine.cluster.ray_private import autoscaler_status, has_autoscaler
 from cxrflow.errors import CxrflowError
 
 WAIT_MINUTES = 20
@@ -25,9 +23,8 @@ def obtain(resource: Literal["CPU", "GPU"]) -> bool:
     """Whether a live node has the resource, once the autoscaler has had its chance."""
     if _offered(resource):
         return True
-    # KubeRay and Ray's cloud launcher name each node's type; clusters made by hand do not.
-    before = _status().cluster_resource_state
-    if not any(node.ray_node_type_name for node in before.node_states) or not is_autoscaler_v2():
+    before = autoscaler_status().cluster_resource_state
+    if not has_autoscaler(before):
         return False
     _log.warning("Asking the cluster's autoscaler for a node with a %s.", resource)
     needs = ray.remote(num_cpus=int(resource == "CPU"), num_gpus=int(resource == "GPU"))
@@ -50,7 +47,7 @@ def obtain(resource: Literal["CPU", "GPU"]) -> bool:
 
 def _refused(resource: str, since: int) -> bool:
     """A report from before we asked is the answer to someone else, under earlier limits."""
-    report = _status().autoscaling_state
+    report = autoscaler_status().autoscaling_state
     return report.last_seen_cluster_resource_state_version > since and any(
         dict(request.resources_bundle) == {resource: 1}
         for request in report.infeasible_resource_requests
@@ -59,8 +56,3 @@ def _refused(resource: str, since: int) -> bool:
 
 def _offered(resource: str) -> bool:
     return any(node["Alive"] and node["Resources"].get(resource, 0) >= 1 for node in ray.nodes())
-
-
-def _status() -> Any:
-    reply = internal_kv_get_gcs_client().get_cluster_status(timeout_s=60)
-    return autoscaler_pb2.GetClusterStatusReply.FromString(reply)  # type: ignore[attr-defined]

@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from cxrflow.engine.cluster.overrides import environment, silenced
 from cxrflow.errors import CxrflowError
 
 _CONNECT_S, _FIRST_REPLY_S, _REPLY_S = 10, 15, 120
@@ -33,18 +31,20 @@ class JobServer:
     """The Jobs server of one cluster. Every request carries the token and has a time limit."""
 
     def __init__(self, address: str) -> None:
+        from cxrflow.engine.cluster.ray_private import jobs_client
+
         self.address = (address if "://" in address else f"http://{address}").rstrip("/")
         with self._translated():
             if not self.address.startswith(("http://", "https://")):
                 raise ValueError("not an HTTP address")
-            self._client = _client(self.address)
+            self._client = jobs_client(self.address, _timeout)
 
     def start(self, folder: Path, arguments: Sequence[str]) -> str:
         """Run ``python ARGUMENTS`` in a copy of ``folder``, which holds cxrflow. Returns its id."""
-        from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
+        from cxrflow.engine.cluster.ray_private import SETUP_HOOK_VARIABLE
 
         variables = {
-            WORKER_PROCESS_SETUP_HOOK_ENV_VAR: f"{__name__}.{name_interpreter.__name__}",
+            SETUP_HOOK_VARIABLE: f"{__name__}.{name_interpreter.__name__}",
             # `ray job stop` then acts as Ctrl-C does: the job commits what it has.
             "RAY_JOB_STOP_SIGNAL": "SIGINT",
             "RAY_JOB_STOP_WAIT_TIME_S": "60",
@@ -97,6 +97,8 @@ class JobServer:
     def _translated(self) -> Iterator[None]:
         from ray.exceptions import AuthenticationError
 
+        from cxrflow.engine.cluster.ray_private import silenced
+
         try:
             with silenced():
                 yield
@@ -123,16 +125,5 @@ def name_interpreter() -> None:
     os.environ[_INTERPRETER] = sys.executable
 
 
-def _client(address: str) -> Any:
-    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
-    from ray.job_submission import JobSubmissionClient
-
-    class Client(JobSubmissionClient):
-        def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
-            reply = _FIRST_REPLY_S if endpoint == "/api/version" else _REPLY_S
-            return super()._do_request(method, endpoint, timeout=(_CONNECT_S, reply), **options)
-
-    AuthenticationTokenLoader.instance().reset_cache()  # It may hold another cluster's token.
-    # Ray lets either variable overrule the address that it is given.
-    with environment({"RAY_ADDRESS": None, "RAY_API_SERVER_ADDRESS": None}):
-        return Client(address)
+def _timeout(endpoint: str) -> tuple[float, float]:
+    return _CONNECT_S, _FIRST_REPLY_S if endpoint == "/api/version" else _REPLY_S

@@ -9,7 +9,7 @@ import threading
 import uuid
 import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pyarrow as pa
 import ray
@@ -18,6 +18,7 @@ from ray import cloudpickle
 from ray.data.exceptions import ExecutionTimeoutError
 from ray.exceptions import RayError
 
+from cxrflow.engine.cluster import ray_private
 from cxrflow.engine.cluster.failures import ATTEMPTS, Failure, lost
 from cxrflow.engine.cluster.placement import Placement
 from cxrflow.engine.contract import Slot, Stage, StageFactory
@@ -45,14 +46,12 @@ def run_pool(
     # Ray Data warns of its own defaults, and of the only way to pass these actor options.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         dataset = _plan(factory, batches, placement, name_actor)
-    executor, received = None, 0
+    # The pool may grow. It has had as many actors as have been named.
+    blocks = ray_private.blocks(dataset, lambda: _unread_limit(len(names) * placement.slot.threads))
+    received = 0
     try:
-        # The public iterators read ahead, and cannot be told to cancel work in progress.
-        bundles, _, executor = dataset._execute_to_iterator(capture_executor=False)
-        for bundle in bundles:
-            # The pool may have grown. It has had as many actors as have been named.
-            executor._options.resource_limits = _unread_limit(len(names) * placement.slot.threads)
-            for block in ray.get(list(bundle.block_refs)):
+        with closing(blocks):
+            for block in blocks:
                 for position, row in zip(block["position"], block["payload"], strict=True):
                     result = cloudpickle.loads(row.as_buffer())
                     if isinstance(result, Failure):
@@ -67,8 +66,6 @@ def run_pool(
     except RayError as error:
         raise lost("a batch", error) from error
     finally:
-        if executor is not None:
-            executor.shutdown(force=True)
         # Ray Data only drops its handles. One caught in a traceback would hold a core or a GPU.
         for name in names:
             with suppress(ValueError):
@@ -97,7 +94,7 @@ def _plan(
     context.max_errored_blocks = 0
     context.target_max_block_size = 1  # Send each result at once, rather than fill a block.
     # Ray Data collects results ten times a second, so its default of 2 would stall a quick stage.
-    context._max_num_blocks_in_streaming_gen_buffer = 8
+    ray_private.buffer_blocks(context, 8)
     context.execution_options.resource_limits = _unread_limit(threads)
     return dataset.map_batches(
         _Actor,
