@@ -7,22 +7,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cxrflow.heads.coding.bag_of_words import BagOfWords
-    from cxrflow.heads.coding.dictionary import Codes, DictionaryClassifier
-    from cxrflow.heads.coding.pursuit import omp
-    from cxrflow.heads.folds import HeldOut
-    from cxrflow.heads.kernels.streaming import StreamingKernelClassifier
-    from cxrflow.heads.kernels.svm import KernelSVM
-
-__all__ = [
-    "BagOfWords",
-    "Codes",
-    "DictionaryClassifier",
-    "HeldOut",
-    "KernelSVM",
-    "StreamingKernelClassifier",
-    "omp",
-]
+    from cxrflow.heads.coding.bag_of_words import BagOfWords as BagOfWords
+    from cxrflow.heads.coding.dictionary import Codes as Codes
+    from cxrflow.heads.coding.dictionary import DictionaryClassifier as DictionaryClassifier
+    from cxrflow.heads.coding.pursuit import omp as omp
+    from cxrflow.heads.folds import HeldOut as HeldOut
+    from cxrflow.heads.kernels.streaming import (
+        StreamingKernelClassifier as StreamingKernelClassifier,
+    )
+    from cxrflow.heads.kernels.svm import KernelSVM as KernelSVM
 
 _MODULES = {
     "BagOfWords": "coding.bag_of_words",
@@ -33,6 +26,7 @@ _MODULES = {
     "StreamingKernelClassifier": "kernels.streaming",
     "omp": "coding.pursuit",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

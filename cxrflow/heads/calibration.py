@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cxrflow.heads.checks import InputError, check_integers, check_positive
+from cxrflow.heads.checks import InputError, check_indices, check_positive
 from cxrflow.heads.fusion import check_scores, softmax
 
 TEMPERATURES = (1e-3, 1e3)
@@ -69,13 +69,9 @@ def probabilities(
 
 def _checked(scores: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     scores = check_scores(scores)
-    rows, classes = scores.shape
-    labels = check_integers("labels", labels, rows)
-    if not rows or classes < 2 or labels.min() < 0 or labels.max() >= classes:
-        raise InputError(
-            "Calibration needs one row or more, scores of two classes or more, "
-            "and labels that number the columns of those scores from 0."
-        )
+    labels = check_indices("labels", labels, *scores.shape)
+    if not len(labels) or scores.shape[1] < 2:
+        raise InputError("Calibration needs labels of one row or more, and two classes or more.")
     return scores, labels
 
 
@@ -84,5 +80,5 @@ def _smoothed(labels: np.ndarray, classes: int) -> np.ndarray:
 
     A row of a class with m rows is taken to be right with probability (m + 1) / (m + 2).
     """
-    doubt = 1 / (np.bincount(labels)[labels, None] + 2)
-    return np.where(labels[:, None] == np.arange(classes), 1 - doubt, doubt / (classes - 1))
+    smoothing = 1 / (np.bincount(labels)[labels, None] + 2)
+    return np.where(labels[:, None] == np.arange(classes), 1 - smoothing, smoothing / (classes - 1))

@@ -55,21 +55,26 @@ def check_integers(name: str, values: Any, rows: int) -> np.ndarray:
     return values.astype(np.int64)
 
 
-def check_atom_numbers(name: str, values: Any, rows: int, atoms: int) -> np.ndarray:
-    """An atom's number or -1 for each row, as int64 (rows,). None means -1 throughout."""
-    if values is None:
-        return np.full(rows, -1, np.int64)
+def check_indices(name: str, values: Any, rows: int, count: int, lowest: int = 0) -> np.ndarray:
+    """A position among `count` classes or atoms for each row, as int64 (rows,)."""
     values = check_integers(name, values, rows)
-    if ((values < -1) | (values >= atoms)).any():
-        raise InputError(f"{name} must hold atom numbers from 0 to {atoms - 1}, or -1 for none.")
+    if ((values < lowest) | (values >= count)).any():
+        raise InputError(f"{name} must hold numbers from {lowest} to {count - 1}.")
     return values
 
 
-def check_class_numbers(name: str, values: Any, rows: int, classes: int) -> np.ndarray:
-    """A position among the classes for each row, as int64 (rows,)."""
-    values = check_integers(name, values, rows)
-    if ((values < 0) | (values >= classes)).any():
-        raise InputError(f"{name} must hold class numbers from 0 to {classes - 1}.")
+def check_excluded(name: str, values: Any, rows: int, atoms: int) -> np.ndarray:
+    """An atom's number, or -1 for none, for each row. None means -1 throughout."""
+    return check_indices(name, np.full(rows, -1) if values is None else values, rows, atoms, -1)
+
+
+def check_matrix(name: str, values: Any, dtype: type, width: int | None = None) -> np.ndarray:
+    """Finite values (n, width). Unlike `check_array`, it spares scoring scikit-learn's import."""
+    values = np.asarray(values, dtype)
+    if values.ndim != 2 or not values.shape[1] or width not in (None, values.shape[1]):
+        raise InputError(f"{name} must have the shape (n, {width or 'd'}), not {values.shape}.")
+    if not np.isfinite(values).all():
+        raise InputError(f"{name} hold NaN or infinity. Check the images and weights behind them.")
     return values
 
 

@@ -1,4 +1,4 @@
-"""How unlike the training images an image is, judged from its features."""
+"""Out-of-distribution detection, by the Mahalanobis distance of an image's features."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from cxrflow.heads.checks import InputError
+from cxrflow.heads.checks import InputError, check_matrix
 
 MOST_ROWS = 4000
 FLAGGED = 0.025  # the share of held-out training images that the threshold leaves above it
@@ -20,7 +20,7 @@ _ENOUGH_HELD_OUT = 1000
 class _Gaussian:
     """Probabilistic PCA of standardised rows: a few wide axes, and one variance for the rest.
 
-    An odd picture strays in directions that training images do not use, which the rest measures.
+    An out-of-distribution image varies in directions that training images do not: in the rest.
     """
 
     mean: np.ndarray  # float32 (d,)
@@ -30,7 +30,7 @@ class _Gaussian:
 
     def distance(self, X: np.ndarray) -> np.ndarray:
         """Mahalanobis distances, float64 (n,)."""
-        rows = (X - self.mean) / self.scale
+        rows = (check_matrix("Features", X, np.float32, len(self.mean)) - self.mean) / self.scale
         along = rows @ self.axes.T
         rows -= along @ self.axes
         off = np.einsum("nd,nd->n", rows, rows, dtype=np.float64)
@@ -49,24 +49,20 @@ class Familiarity:
         The threshold comes from rows that the fit did not see: each group in turn, or `held_out`
         (v, d). Give those if the network that made X was itself trained on X's images.
         """
-        X = _checked(X)
+        X = check_matrix("Features", X, np.float32)
         if not 2 <= len(X) <= MOST_ROWS or np.shape(groups) != (len(X),):
             raise InputError(
                 f"Familiarity is fitted on 2 to {MOST_ROWS:,} rows with a group each, "
                 f"not {len(X):,} rows and groups of shape {np.shape(groups)}."
             )
         gaussian = _fit_gaussian(X)
-        if held_out is None:
-            distances = _out_of_fold(X, groups)
-        else:
-            distances = gaussian.distance(_checked(held_out, X.shape[1]))
+        distances = _out_of_fold(X, groups) if held_out is None else gaussian.distance(held_out)
         self._threshold, self._gaussian = _threshold(distances), gaussian
         return self
 
     def distance(self, X: np.ndarray) -> np.ndarray:
         """float32 (n,) for rows (n, d)."""
-        rows = _checked(X, len(self._gaussian.mean))
-        return (self._gaussian.distance(rows) / self._threshold).astype(np.float32)
+        return (self._gaussian.distance(X) / self._threshold).astype(np.float32)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         return vars(self._gaussian) | {"threshold": np.array([self._threshold])}
@@ -79,15 +75,6 @@ class Familiarity:
         )
         fitted._threshold = float(arrays["threshold"][0])
         return fitted
-
-
-def _checked(X: np.ndarray, width: int | None = None) -> np.ndarray:
-    X = np.asarray(X, np.float32)
-    if X.ndim != 2 or not X.shape[1] or width not in (None, X.shape[1]):
-        raise InputError(f"Features must have shape (images, {width or 'length'}), not {X.shape}.")
-    if not np.isfinite(X).all():
-        raise InputError("Features must be finite, but some are NaN or infinite.")
-    return X
 
 
 def _fit_gaussian(X: np.ndarray) -> _Gaussian:

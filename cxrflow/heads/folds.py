@@ -46,7 +46,7 @@ def fold_sides(folds: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 
 def best_candidate(scores: np.ndarray, labels: np.ndarray, balanced: bool) -> int:
-    """The first of the candidates whose scores (candidates, n, classes) are right most often.
+    """The first of the candidates whose scores (candidates, n, classes) are most accurate.
 
     If `balanced`, it is the one with the least log loss once calibrated, with each class counting
     equally. Balanced accuracy itself would turn on a few rows of the rarest class.
@@ -56,8 +56,10 @@ def best_candidate(scores: np.ndarray, labels: np.ndarray, balanced: bool) -> in
     even, counts = np.ones(scores.shape[2]), np.bincount(labels)
 
     def loss(candidate: np.ndarray) -> float:
-        shares = probabilities(candidate, *fit_with_intercepts(candidate, labels, even, 0 * even))
-        own = np.maximum(shares[np.arange(len(labels)), labels], 1e-38)
+        calibrated = probabilities(
+            candidate, *fit_with_intercepts(candidate, labels, even, 0 * even)
+        )
+        own = np.maximum(calibrated[np.arange(len(labels)), labels], 1e-38)
         return float(-(np.log(own) / counts[labels]).sum())
 
     return int(np.argmin([loss(candidate) for candidate in scores]))

@@ -4,17 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cxrflow.heads.checks import InputError, check_class_numbers
+from cxrflow.heads.checks import InputError, check_indices, check_matrix
 
 
 def linear_scores(features: np.ndarray, W: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Logits, float32 (n, classes), of features (n, d) under W (classes, d) and b (classes,)."""
     features, W, b = (np.asarray(array, np.float32) for array in (features, W, b))
-    if features.ndim != 2 or b.ndim != 1 or W.shape != (len(b), features.shape[1]):
-        raise InputError(
-            "Expected features (n, d), W (classes, d) and b (classes,), "
-            f"but got {features.shape}, {W.shape} and {b.shape}."
-        )
     return features @ W.T + b
 
 
@@ -31,7 +26,7 @@ def log_odds_gradients(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
     It points the same way as the probability's, and does not vanish when the model is sure.
     """
     logits = check_scores(logits)
-    own = np.eye(logits.shape[1])[check_class_numbers("targets", targets, *logits.shape)]
+    own = np.eye(logits.shape[1])[check_indices("targets", targets, *logits.shape)]
     return own - softmax(np.where(own > 0, np.finfo(np.float32).min, logits))
 
 
@@ -54,9 +49,4 @@ def fuse(member_scores: Sequence[np.ndarray], weights: Sequence[float]) -> np.nd
 
 def check_scores(scores: np.ndarray) -> np.ndarray:
     """Finite scores as float64 (n, classes)."""
-    scores = np.asarray(scores, np.float64)
-    if scores.ndim != 2 or not scores.shape[1]:
-        raise InputError(f"Scores must have the shape (n, classes), not {scores.shape}.")
-    if not np.isfinite(scores).all():
-        raise InputError("Scores hold NaN or infinity. Check the features and weights behind them.")
-    return scores
+    return check_matrix("Scores", scores, np.float64)

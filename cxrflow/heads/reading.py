@@ -1,10 +1,13 @@
-"""Reading arrays and lazy rows in bounded, ascending chunks."""
+"""Arrays and lazy rows in bounded, ascending chunks: reading them, and working on them."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from sklearn.utils import check_array
+from threadpoolctl import ThreadpoolController
 
 from cxrflow.heads.checks import input_errors
 from cxrflow.rows import Rows
@@ -38,3 +41,26 @@ def chunks(X: Rows, size: int = CHUNK_ROWS) -> Iterator[tuple[slice, np.ndarray]
 def sample_rows(count: int, limit: int, seed: int = 0) -> np.ndarray:
     """At most `limit` ascending row numbers. With one seed, a smaller sample lies in a larger."""
     return np.sort(np.random.default_rng(seed).permutation(count)[:limit])
+
+
+def run_in_parallel(
+    work: Callable[[slice], None],
+    blocks: Sequence[slice],
+    on_each_thread: Callable[[], None] | None = None,
+) -> None:
+    """Run `work` on each block, on as many threads as BLAS has been allowed.
+
+    BLAS would spread only the products over the cores, and leave the steps between them on one.
+    """
+    threads = min((blas["num_threads"] for blas in _blas().info()), default=1) if blocks[1:] else 1
+    if threads == 1:
+        for block in blocks:
+            work(block)
+        return
+    with _blas().limit(limits=1), ThreadPoolExecutor(threads, initializer=on_each_thread) as pool:
+        list(pool.map(work, blocks))
+
+
+@functools.cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")

@@ -47,10 +47,8 @@ class BagOfWords(TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Fit a codebook for each scale to maps in memory or lazy, which are read at most once."""
-        words, iterations = (
-            check_count("words", self.words),
-            check_count("iterations", self.iterations),
-        )
+        words = check_count("words", self.words)
+        iterations = check_count("iterations", self.iterations)
         gpu = check_device(self.device) == "cuda"
         X = self._maps(X)
         available = min(
@@ -95,13 +93,15 @@ class BagOfWords(TransformerMixin, BaseEstimator):
                 f"not {np.shape(gradients)}."
             )
         weights = np.zeros((n, height, width))
-        for image, slopes in enumerate(np.reshape(gradients, (n, scales, words))):
+        for image, per_scale in enumerate(np.reshape(gradients, (n, scales, words))):
             maps = read(X, np.array([image]))
-            for scale, codebook, slope in zip(self.scales, self.codebooks_, slopes, strict=True):
+            for scale, codebook, gradient in zip(
+                self.scales, self.codebooks_, per_scale, strict=True
+            ):
                 nearest = nearest_words(unit_length(_pool(maps, scale)), codebook)
                 counts = np.bincount(nearest, minlength=words)
                 length = np.linalg.norm(counts)
-                per_count = (slope - counts * (counts @ slope) / length**2) / length
+                per_count = (gradient - counts * (counts @ gradient) / length**2) / length
                 windows = per_count[nearest].reshape(height - scale + 1, width - scale + 1)
                 around = sliding_window_view(np.pad(windows, scale - 1), (scale, scale))
                 weights[image] += around.mean(axis=(2, 3))

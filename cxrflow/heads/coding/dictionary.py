@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 
 from cxrflow.heads.checks import (
-    check_atom_numbers,
-    check_class_numbers,
     check_count,
     check_device,
+    check_excluded,
+    check_indices,
     check_positive,
 )
 from cxrflow.heads.classifier import Classifier, leads
@@ -92,7 +92,7 @@ class DictionaryClassifier(Classifier):
         """
         X, own_atom = self._queries_and_atoms(X, own_atom)
         classes = len(self.classes_)
-        targets = check_class_numbers("targets", targets, len(X), classes)
+        targets = check_indices("targets", targets, len(X), classes)
         factors = leads(classes)[targets]
         gradients = factors @ self.class_matrix_
         indices, _ = self._pursuit.code(X, self.sparsity, own_atom)
@@ -118,10 +118,8 @@ class DictionaryClassifier(Classifier):
 
     def from_arrays(self, arrays: Mapping[str, np.ndarray]) -> Self:
         self._restore_shared(arrays)
-        self.atoms_, self.atom_classes_ = (
-            np.require(arrays["atoms"], None, ["C", "W"]),
-            arrays["atom_classes"],
-        )
+        self.atoms_ = np.require(arrays["atoms"], None, ["C", "W"])
+        self.atom_classes_ = arrays["atom_classes"]
         self.whitener_, self.class_matrix_ = arrays["whitener"], arrays["class_matrix"]
         self._pursuit = Pursuit(self.atoms_, self.device)
         return self
@@ -135,7 +133,7 @@ class DictionaryClassifier(Classifier):
 
     def _queries_and_atoms(self, X: Any, own_atom: Any) -> tuple[np.ndarray, np.ndarray]:
         X = self._queries(X)
-        return X, check_atom_numbers("own_atom", own_atom, len(X), len(self.atoms_))
+        return X, check_excluded("own_atom", own_atom, len(X), len(self.atoms_))
 
     def _encode(self, X: np.ndarray, own_atom: np.ndarray) -> Codes:
         indices, coefficients = self._pursuit.code(X, self.sparsity, own_atom)

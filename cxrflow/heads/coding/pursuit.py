@@ -1,8 +1,6 @@
 """Batched orthogonal matching pursuit in torch, for CPUs and GPUs."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,15 +8,8 @@ import numpy as np
 import torch
 from sklearn.utils import check_array
 
-from cxrflow.heads.checks import (
-    InputError,
-    check_atom_numbers,
-    check_count,
-    check_device,
-    input_errors,
-)
-from cxrflow.heads.reading import spans
-from cxrflow.heads.sharing import share_out
+from cxrflow.heads.checks import InputError, check_count, check_device, check_excluded, input_errors
+from cxrflow.heads.reading import run_in_parallel, spans
 
 GRAM_BYTES = 1 << 30
 _WORKING_BYTES = 640 << 20
@@ -51,7 +42,7 @@ def omp(
             f"Atoms have {atoms.shape[1]} columns and signals have {signals.shape[1]}. "
             "Give both as rows of the same length."
         )
-    exclude = check_atom_numbers("exclude", exclude, len(signals), len(atoms))
+    exclude = check_excluded("exclude", exclude, len(signals), len(atoms))
     dictionary = Pursuit(atoms, device)
     lengths = dictionary.atoms.norm(dim=1).cpu().numpy()
     worst = np.abs(lengths - 1).argmax()
@@ -88,8 +79,13 @@ class Pursuit:
             indices[span, :steps], coefficients[span, :steps] = coded
 
         if self.atoms.is_cpu and self.gram is not None:
-            with _keeping_torch_threads():
-                share_out(code_block, blocks, on_each_thread=partial(torch.set_num_threads, 1))
+            before = torch.get_num_threads()
+            try:
+                run_in_parallel(
+                    code_block, blocks, on_each_thread=partial(torch.set_num_threads, 1)
+                )
+            finally:  # One thread's setting also becomes the default of every later thread.
+                torch.set_num_threads(before)
         else:  # Nearly all the work is then in large products, which the library shares out.
             for block in blocks:
                 code_block(block)
@@ -101,11 +97,11 @@ class Pursuit:
         wanted = _tensor(signals).to(self.atoms.device).double()
         lengths = wanted.norm(dim=1, keepdim=True)
         correlations = _products((wanted / lengths.where(lengths > 0, 1)).float(), self.atoms)
-        barred = torch.tensor(exclude, device=self.atoms.device)[:, None]
+        excluded = torch.tensor(exclude, device=self.atoms.device)[:, None]
         basis = self.atoms.new_empty((steps, min(batch, len(signals)), len(self.atoms)))
         parts = list(spans(len(signals), batch))
-        chosen = torch.cat([self._choose(correlations[p], barred[p], basis) for p in parts])
-        fits = [_least_squares(self.atoms, chosen[p], wanted[p], barred[p]) for p in parts]
+        chosen = torch.cat([self._choose(correlations[p], excluded[p], basis) for p in parts])
+        fits = [_least_squares(self.atoms, chosen[p], wanted[p], excluded[p]) for p in parts]
         kept, weights = (torch.cat(column).cpu().numpy() for column in zip(*fits, strict=True))
         return kept, weights
 
@@ -132,7 +128,7 @@ class Pursuit:
         return min(most, max(8, _CACHE_BYTES // bytes_per_signal))
 
     def _choose(
-        self, correlations: torch.Tensor, barred: torch.Tensor, basis: torch.Tensor
+        self, correlations: torch.Tensor, excluded: torch.Tensor, basis: torch.Tensor
     ) -> torch.Tensor:
         """The greedy choices (b, steps), from correlations (b, m), which are overwritten.
 
@@ -141,7 +137,7 @@ class Pursuit:
         Choices made after a signal is explained are noise, which `_least_squares` cuts off.
         """
         count, steps = len(correlations), len(basis)
-        chosen, best = barred.new_empty((count, steps)), barred.new_empty(count)
+        chosen, best = excluded.new_empty((count, steps)), excluded.new_empty(count)
         gains = basis.new_empty((count, 1))
         # NumPy's small operations are much the quicker, so a CPU does those on views of its own.
         view: Any = torch.Tensor.numpy if basis.is_cpu else torch.as_tensor
@@ -150,11 +146,11 @@ class Pursuit:
         )
         signals = view(torch.arange(count, device=basis.device))
         squares = view(basis.new_empty((count, steps)))
-        barring = signals[view(barred[:, 0] >= 0)]
-        bars = barring, view(barred)[barring, 0]
+        excluding = signals[view(excluded[:, 0] >= 0)]
+        excluded_at = excluding, view(excluded)[excluding, 0]
         with np.errstate(all="ignore"):  # The noise can overflow.
             for step, row in enumerate(basis[:, :count]):
-                left[bars] *= 0
+                left[excluded_at] *= 0
                 at[:] = picks[:, step] = abs(left).argmax(1)
                 if step == steps - 1:
                     break
@@ -171,7 +167,7 @@ class Pursuit:
 
 
 def _least_squares(
-    atoms: torch.Tensor, chosen: torch.Tensor, signals: torch.Tensor, barred: torch.Tensor
+    atoms: torch.Tensor, chosen: torch.Tensor, signals: torch.Tensor, excluded: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Cut each row of `chosen` (b, k) at its first useless atom, and fit the signal to the rest.
 
@@ -188,23 +184,13 @@ def _least_squares(
         ((failed_at[:, None] == 0) | (place < failed_at[:, None]))
         & (pivots.square() > _DEPENDENT)
         & ((gains * pivots).abs() > _EXPLAINED * signals.norm(dim=1, keepdim=True))
-        & (chosen != barred)
+        & (chosen != excluded)
     )
     kept = useful.cumprod(dim=1).bool()
     identity = torch.eye(len(place), dtype=factor.dtype, device=atoms.device)
     factor = torch.where(kept[:, :, None], factor, identity)
     weights = torch.linalg.solve_triangular(factor.mT, gains.where(kept, 0)[..., None], upper=True)
     return chosen.where(kept, -1), weights[..., 0]
-
-
-@contextmanager
-def _keeping_torch_threads() -> Iterator[None]:
-    """One thread's setting also becomes the default of every later thread."""
-    before = torch.get_num_threads()
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:

@@ -9,8 +9,7 @@ import numpy as np
 from sklearn.preprocessing import StandardScaler
 
 from cxrflow.heads.checks import check_positive
-from cxrflow.heads.reading import chunks, spans
-from cxrflow.heads.sharing import share_out
+from cxrflow.heads.reading import chunks, run_in_parallel, spans
 from cxrflow.rows import Rows
 
 _SCORING_ROWS = 512
@@ -94,7 +93,7 @@ class KernelExpansion:
             kernel = rbf(self.scaling(X[span]), self.centres, self.gamma, self._centre_lengths)
             values[span] = kernel @ self.weights + self.intercepts
 
-        share_out(fill, list(spans(len(X), _SCORING_ROWS)))
+        run_in_parallel(fill, list(spans(len(X), _SCORING_ROWS)))
         return values
 
     def gradients(self, X: np.ndarray, mix: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from cxrflow.hardware import usable_cores
-from cxrflow.heads.checks import check_candidates, check_class_numbers, check_count
+from cxrflow.heads.checks import check_candidates, check_count, check_indices
 from cxrflow.heads.classifier import Classifier, leads
 from cxrflow.heads.folds import HeldOut, best_candidate, fold_sides, inner_folds
 from cxrflow.heads.kernels.pairwise import fit_pairs, fold_scores, mean_margins, pair_scores
@@ -89,7 +89,7 @@ class KernelSVM(Classifier):
         at one rival alone, so its gradient tells as much about that rival as about the class.
         """
         X, classes = self._queries(X), len(self.classes_)
-        targets = check_class_numbers("targets", targets, len(X), classes)
+        targets = check_indices("targets", targets, len(X), classes)
         factors = leads(classes) if self.streams_ else mean_margins(classes)
         return self.expansion_.gradients(X, factors[targets])
 
