@@ -1,6 +1,6 @@
 """Which files are images, and the versions and limits of decoding. Standard library only."""
 
-# Raise this with any fix to decoding, and list what it can change in `workflows/outdated.py`.
+# Raise this with any fix to decoding, and list what it can change in `graph/outdated.py`.
 DECODER_VERSION = 2
 # Raise this only when every image gets other pixels, as from a new filter. It retires all models.
 PREPROCESSING_VERSION = 1

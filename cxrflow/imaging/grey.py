@@ -23,7 +23,7 @@ _ORIENTATIONS = {
 
 @dataclass(frozen=True)
 class Decoded:
-    """A picture as uint8 (height, width), upright and bone white, and what its file said of it."""
+    """A picture as uint8 (height, width), upright and bone white, and its file's metadata."""
 
     pixels: np.ndarray
     format: str

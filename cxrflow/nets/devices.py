@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from cxrflow.errors import CxrflowError
+from cxrflow.nets.torch_private import cpu_has_bf16
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -33,7 +34,7 @@ def resolve(device: str, precision: str) -> tuple[str, str]:
 def _has_bf16(device: str) -> bool:
     if device == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    return cpu_has_bf16()
 
 
 @contextmanager

@@ -56,6 +56,10 @@ class Network(nn.Module):
         self.register_buffer("mean", torch.tensor(config.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(config.std).view(3, 1, 1), persistent=False)
 
+    @property
+    def device(self) -> str:
+        return self.mean.device.type
+
     def prepare(self, pixels: Tensor) -> Tensor:
         """Grey levels 0 to 255, (n, size, size) -> the backbone's input, float32 (n, 3, h, w)."""
         grey = pixels.unsqueeze(1).float() / 255

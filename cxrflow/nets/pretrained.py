@@ -1,4 +1,7 @@
-"""Pretrained weights from timm's hub or a local checkpoint, checked to fit a CNN."""
+"""Pretrained weights from timm's hub or a local checkpoint, checked to fit a CNN.
+
+Only this module uses private names of timm. pyproject.toml admits only tested releases.
+"""
 
 import difflib
 import inspect

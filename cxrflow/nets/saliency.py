@@ -1,18 +1,16 @@
 """Grad-CAM for any head: from a score's gradient at the features to places in the picture."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cxrflow.nets.devices import to_device
 from cxrflow.nets.network import Network
 from cxrflow.nets.specs import Tap
-from cxrflow.nets.taps import read_tap
+from cxrflow.nets.taps import hooked, read_tap
 
 
 @dataclass(frozen=True)
@@ -35,12 +33,12 @@ class Activations:
         weighs its departure from the mean. For pooled features the two are the same.
         """
         weights = torch.from_numpy(gradient[None]).to(self.summary)
-        slopes = torch.autograd.grad(self.summary, self.maps, weights, retain_graph=True)
+        gradients = torch.autograd.grad(self.summary, self.maps, weights, retain_graph=True)
         parts = []
-        for slope, found in zip(slopes, self.maps, strict=True):
-            slope = slope.nan_to_num(0, 0, 0)  # the deviation of a level channel has no gradient
+        for local, found in zip(gradients, self.maps, strict=True):
+            local = local.nan_to_num(0, 0, 0)  # the deviation of a constant channel has no gradient
             mean = found.detach().mean((2, 3), keepdim=True)
-            part = slope * (found.detach() - mean) + slope.mean((2, 3), keepdim=True) * mean
+            part = local * (found.detach() - mean) + local.mean((2, 3), keepdim=True) * mean
             parts.append(part.sum((0, 1)).cpu().numpy())
         return parts
 
@@ -49,26 +47,18 @@ def activations(network: Network, tap: Tap, pixels: np.ndarray, device: str) -> 
     """One float32 pass over uint8 (size, size). Gradients never cross the backbone's stages."""
     backbone = network.backbone
     images = network.prepare(to_device(pixels[None], device))
-    with torch.enable_grad():
-        if tap.kind == "pooled":
-            last = backbone.forward_features(images).requires_grad_()
-            return Activations(backbone.forward_head(last.clone()), [last])
-        if tap.kind == "map":
-            return Activations(read_tap(backbone, tap, images), [])
-        with _cut_after(backbone, backbone.feature_info[-tap.stages :]) as maps:
-            return Activations(read_tap(backbone, tap, images), maps)
-
-
-@contextmanager
-def _cut_after(backbone: nn.Module, stages: Sequence[dict[str, Any]]) -> Iterator[list[Tensor]]:
-    """Make each stage's output the start of a new graph, and collect those outputs."""
     maps: list[Tensor] = []
 
-    def cut(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    def start_new_graph(output: Tensor) -> Tensor:
         maps.append(output.detach().requires_grad_())
         return maps[-1].clone()  # the next layer may work in place
 
-    with ExitStack() as hooks:
-        for stage in stages:
-            hooks.enter_context(backbone.get_submodule(stage["module"]).register_forward_hook(cut))
-        yield maps
+    with torch.enable_grad():
+        if tap.kind == "pooled":
+            last = start_new_graph(backbone.forward_features(images))
+            return Activations(backbone.forward_head(last), maps)
+        if tap.kind == "map":
+            return Activations(read_tap(backbone, tap, images), [])
+        stages = [stage["module"] for stage in backbone.feature_info[-tap.stages :]]
+        with hooked(backbone, stages, start_new_graph):
+            return Activations(read_tap(backbone, tap, images), maps)

@@ -21,13 +21,16 @@ def canonical_name(backbone: str) -> str:
     return f"{backbone}.tv_in1k" if backbone in _SHORT_NAMES else backbone
 
 
-def _require(spec: object, field: str, holds: bool, expected: str) -> None:
-    if not holds:
-        raise ValueError(f"{field} must be {expected}, not {getattr(spec, field)!r}")
+class _Spec:
+    __pydantic_config__: ClassVar = {"extra": "forbid"}  # For recipes, which pydantic reads.
+
+    def _require(self, field: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise ValueError(f"{field} must be {expected}, not {getattr(self, field)!r}")
 
 
 @dataclass(frozen=True)
-class Tap:
+class Tap(_Spec):
     """Where features are read from a network.
 
     `pooled` is the input of the output layer. `statistics` is the mean and then the standard
@@ -35,29 +38,25 @@ class Tap:
     is the backbone's input divided by `stride`.
     """
 
-    __pydantic_config__: ClassVar = {"extra": "forbid"}
-
     kind: Literal["pooled", "statistics", "map"] = "pooled"
     stages: int = 3
     stride: int = 16
 
     def __post_init__(self) -> None:
         kinds = ("pooled", "statistics", "map")
-        _require(self, "kind", self.kind in kinds, "pooled, statistics or map")
-        _require(self, "stages", self.stages >= 1, "at least 1")
-        _require(self, "stride", self.stride >= 1, "at least 1")
+        self._require("kind", self.kind in kinds, "pooled, statistics or map")
+        self._require("stages", self.stages >= 1, "at least 1")
+        self._require("stride", self.stride >= 1, "at least 1")
 
 
 @dataclass(frozen=True)
-class Augmentation:
+class Augmentation(_Spec):
     """Random changes to a training image, made in the order crop, zoom, rotate, flip.
 
     `crop` is the share of the side that a centre crop keeps. Every image is magnified by a factor
     within 1 +- `zoom`. `rotation` is the largest angle in degrees. Flips are left to right. With
     `keep_originals` an epoch shows each image twice, as it is and changed; otherwise once, changed.
     """
-
-    __pydantic_config__: ClassVar = {"extra": "forbid"}
 
     keep_originals: bool = False
     crop: float = 0.83
@@ -68,21 +67,19 @@ class Augmentation:
     flip_probability: float = 0.5
 
     def __post_init__(self) -> None:
-        _require(self, "crop", 0 < self.crop <= 1, "above 0 and at most 1")
-        _require(self, "zoom", 0 <= self.zoom < 1, "at least 0 and below 1")
-        _require(self, "rotation", 0 <= self.rotation <= 180, "from 0 to 180")
+        self._require("crop", 0 < self.crop <= 1, "above 0 and at most 1")
+        self._require("zoom", 0 <= self.zoom < 1, "at least 0 and below 1")
+        self._require("rotation", 0 <= self.rotation <= 180, "from 0 to 180")
         for field in ("crop_probability", "rotation_probability", "flip_probability"):
-            _require(self, field, 0 <= getattr(self, field) <= 1, "from 0 to 1")
+            self._require(field, 0 <= getattr(self, field) <= 1, "from 0 to 1")
 
 
 @dataclass(frozen=True)
-class Phase:
+class Phase(_Spec):
     """A run of epochs with a fresh optimiser that starts at `rate`.
 
     `head` trains the stem and the output layer; `all` trains the backbone too.
     """
-
-    __pydantic_config__: ClassVar = {"extra": "forbid"}
 
     epochs: int = 10
     rate: float = 1e-3
@@ -90,13 +87,13 @@ class Phase:
     augment: bool = True
 
     def __post_init__(self) -> None:
-        _require(self, "epochs", self.epochs >= 1, "at least 1")
-        _require(self, "rate", 0 < self.rate < math.inf, "a positive number")
-        _require(self, "trains", self.trains in ("head", "all"), "head or all")
+        self._require("epochs", self.epochs >= 1, "at least 1")
+        self._require("rate", 0 < self.rate < math.inf, "a positive number")
+        self._require("trains", self.trains in ("head", "all"), "head or all")
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Schedule(_Spec):
     """How a network is fine-tuned.
 
     `momentum` is SGD's. After a phase's epoch e, the rate is divided by 1 + `decay` * e.
@@ -105,8 +102,6 @@ class Schedule:
     epoch with the lowest validation loss, and a phase ends once `patience` of its epochs in a row
     have not lowered that loss; without validation images, every epoch runs and the last is kept.
     """
-
-    __pydantic_config__: ClassVar = {"extra": "forbid"}
 
     phases: tuple[Phase, ...] = (Phase(),)
     optimizer: Literal["adam", "sgd"] = "sgd"
@@ -121,20 +116,18 @@ class Schedule:
     patience: int | None = None
 
     def __post_init__(self) -> None:
-        _require(self, "phases", len(self.phases) >= 1, "one or more phases")
-        _require(self, "optimizer", self.optimizer in ("adam", "sgd"), "adam or sgd")
-        _require(self, "batch_size", self.batch_size >= 2, "at least 2")
-        _require(self, "momentum", 0 <= self.momentum < 1, "at least 0 and below 1")
-        _require(self, "weight_decay", 0 <= self.weight_decay < math.inf, "at least 0")
-        _require(self, "decay", 0 <= self.decay < math.inf, "at least 0")
-        _require(self, "patience", self.patience is None or self.patience >= 1, "at least 1")
+        self._require("phases", len(self.phases) >= 1, "one or more phases")
+        self._require("optimizer", self.optimizer in ("adam", "sgd"), "adam or sgd")
+        self._require("batch_size", self.batch_size >= 2, "at least 2")
+        self._require("momentum", 0 <= self.momentum < 1, "at least 0 and below 1")
+        self._require("weight_decay", 0 <= self.weight_decay < math.inf, "at least 0")
+        self._require("decay", 0 <= self.decay < math.inf, "at least 0")
+        self._require("patience", self.patience is None or self.patience >= 1, "at least 1")
 
 
 @dataclass(frozen=True)
 class Epoch:
     """One point of a training curve. `epoch` counts from 1 over all phases, and `phase` from 1."""
-
-    __pydantic_config__: ClassVar = {"extra": "forbid"}
 
     epoch: int
     phase: int
@@ -147,14 +140,12 @@ class Epoch:
 
 
 @dataclass(frozen=True)
-class NetworkConfig:
+class NetworkConfig(_Spec):
     """What a weights file says about itself.
 
     `size` is the side of the images that the network was trained on. `mean` and `std` normalise
     the backbone's input unless there is a stem. `classes` is None until it is fine-tuned.
     """
-
-    __pydantic_config__: ClassVar = {"extra": "forbid"}
 
     backbone: str
     size: int
@@ -165,11 +156,11 @@ class NetworkConfig:
 
     def __post_init__(self) -> None:
         kernel = self.stem_kernel
-        _require(self, "size", self.size >= 1, "at least 1")
-        _require(self, "mean", len(self.mean) == 3, "three numbers")
-        _require(self, "std", len(self.std) == 3 and min(self.std) > 0, "three positive numbers")
-        _require(self, "stem_kernel", kernel is None or kernel >= 1, "at least 1")
-        _require(self, "classes", self.classes is None or self.classes >= 2, "at least 2")
+        self._require("size", self.size >= 1, "at least 1")
+        self._require("mean", len(self.mean) == 3, "three numbers")
+        self._require("std", len(self.std) == 3 and min(self.std) > 0, "three positive numbers")
+        self._require("stem_kernel", kernel is None or kernel >= 1, "at least 1")
+        self._require("classes", self.classes is None or self.classes >= 2, "at least 2")
 
 
 def read_config(weights: Path) -> NetworkConfig:

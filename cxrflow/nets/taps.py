@@ -1,6 +1,7 @@
 """Reading a tap's features from a backbone."""
 
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ def _outputs(backbone: nn.Module, layers: list[str], images: Tensor) -> list[Ten
     """The outputs of the named layers, with no later layer run."""
     outputs: list[Tensor] = []
 
-    def collect(layer: nn.Module, inputs: Any, output: Any) -> None:
+    def collect(output: Any) -> None:
         if not isinstance(output, Tensor) or output.ndim != 4:
             raise CxrflowError(
                 "This backbone's stages do not each give one feature map. "
@@ -65,8 +66,15 @@ def _outputs(backbone: nn.Module, layers: list[str], images: Tensor) -> list[Ten
         if len(outputs) == len(layers):
             raise _Reached
 
-    with ExitStack() as hooks, suppress(_Reached):
-        for name in layers:
-            hooks.enter_context(backbone.get_submodule(name).register_forward_hook(collect))
+    with hooked(backbone, layers, collect), suppress(_Reached):
         backbone(images)
     return outputs
+
+
+@contextmanager
+def hooked(backbone: nn.Module, layers: Sequence[str], hook: Callable) -> Iterator[None]:
+    """Call `hook` on the output of each named layer. A result other than None replaces it."""
+    with ExitStack() as hooks:
+        for layer in map(backbone.get_submodule, layers):
+            hooks.enter_context(layer.register_forward_hook(lambda *call: hook(call[-1])))
+        yield

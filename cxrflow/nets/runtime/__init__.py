@@ -1,1 +1,1 @@
-"""Running a network faster than eager torch, and checking that it agrees."""
+"""Runtimes: eager torch, our graph compiler, and the check of one against the other."""

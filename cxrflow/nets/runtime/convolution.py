@@ -1,4 +1,4 @@
-"""One convolution with its bias, shortcut and ReLU, run as a single step."""
+"""One convolution with its bias, shortcut and ReLU, run as a single operator."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cxrflow.nets import torch_private
 from cxrflow.nets.runtime.tracing import Geometry
 
 _FEWEST_ROWS = 8
@@ -43,7 +44,7 @@ class Convolution:
             return self._separately, weight
         if not pack:
             return self._differentiably, weight
-        return self._fused, torch.ops.mkldnn._reorder_convolution_weight(
+        return self._by_onednn, torch_private.pack_weight(
             weight, shape.padding, shape.stride, shape.dilation, shape.groups, shape.input_shape
         )
 
@@ -67,7 +68,9 @@ class Convolution:
         shape = self.geometry
         bias = bias if bias is None else bias.to(self.dtype)
         settings = (shape.stride, shape.padding, shape.dilation, shape.groups)
-        with torch.autocast(shape.device, enabled=False):  # which would override a float32 step
+        with torch.autocast(
+            shape.device, enabled=False
+        ):  # which would override a float32 convolution
             return self._finish(F.conv2d(self._input(x), weight, bias, *settings), shortcut)
 
     def _by_cudnn(self, x: Tensor, weight: Tensor, bias: Any, shortcut: Any) -> Tensor:
@@ -79,32 +82,31 @@ class Convolution:
         x, shortcut = self._input(x), self._input(shortcut)
         return torch.cudnn_convolution_add_relu(x, weight, shortcut, 1, *settings)
 
-    def _fused(self, x: Tensor, weight: Tensor, bias: Any, shortcut: Any) -> Tensor:
+    def _by_onednn(self, x: Tensor, weight: Tensor, bias: Any, shortcut: Any) -> Tensor:
         shape = self.geometry
-        fused = torch.ops.mkldnn._convolution_pointwise
         settings = (shape.padding, shape.stride, shape.dilation, shape.groups)
         x, activation = self._input(x), "relu" if self.relu else None
         if shortcut is None:
-            return fused.default(x, weight, bias, *settings, activation or "none", [], "")
+            return torch_private.convolve(x, weight, bias, *settings, activation or "none", [], "")
         bias = bias if bias is None else bias.to(self.dtype)  # this form takes no mixed types
         after: tuple = ("add", None, activation, [], None)
+        shortcut, rest = self._input(shortcut), (weight, bias, *settings, *after)
         if self.in_place:
-            overwriting = torch.ops.mkldnn._convolution_pointwise_.binary
-            return overwriting(self._input(shortcut), x, weight, bias, *settings, *after)
-        return fused.binary(x, self._input(shortcut), weight, bias, *settings, *after)
+            return torch_private.convolve_add_in_place(shortcut, x, *rest)
+        return torch_private.convolve_add(x, shortcut, *rest)
 
     def _differentiably(self, x: Tensor, weight: Tensor, bias: Any, shortcut: Any) -> Tensor:
-        return _FusedWithGradients.apply(self._input(x), weight, bias, shortcut, self)
+        return _OneDnnWithGradients.apply(self._input(x), weight, bias, shortcut, self)
 
 
-class _FusedWithGradients(torch.autograd.Function):
+class _OneDnnWithGradients(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Any, shortcut: Any, step: Convolution
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, shortcut: Any, conv: Convolution
     ) -> Tensor:
-        y = step._fused(x, weight, bias, shortcut)
-        ctx.geometry = step.geometry
-        ctx.save_for_backward(x, weight, y if step.relu else None)
+        y = conv._by_onednn(x, weight, bias, shortcut)
+        ctx.geometry = conv.geometry
+        ctx.save_for_backward(x, weight, y if conv.relu else None)
         return y
 
     @staticmethod

@@ -15,8 +15,8 @@ from torch import Tensor, fx
 from cxrflow.errors import CxrflowError
 from cxrflow.nets.devices import DTYPES, autocast, forbid_tf32, to_device
 from cxrflow.nets.network import Network, load_network
+from cxrflow.nets.runtime.compiler import compile_graph
 from cxrflow.nets.runtime.feeding import LANES, Feed
-from cxrflow.nets.runtime.fusion import fuse
 from cxrflow.nets.runtime.parity import agrees, most_contrast
 from cxrflow.nets.runtime.tracing import Untraceable, record
 from cxrflow.nets.specs import Tap
@@ -28,6 +28,10 @@ _GPU_BATCH = 128
 _BYTES_PER_ACTIVATION = 12  # A layer's input, result and shortcut, in float32.
 _LARGEST_HALF = torch.finfo(torch.float16).max
 _LEAST_CONTRAST = 8  # Grey levels of standard deviation. A radiograph has about 50.
+
+Runtime = Callable[[np.ndarray], np.ndarray]
+"""Runs a network to a tap, thread-safely: uint8 (n, size, size) -> features as they are stored.
+`Eager` defines the answer. `Extractor` trusts a faster runtime only once the two have agreed."""
 
 
 def feature_shape(weights: Path, tap: Tap, size: int) -> tuple[int, ...]:
@@ -41,21 +45,16 @@ def tap_shape(network: Network, tap: Tap, size: int) -> tuple[int, ...]:
         return _shape(_record_tap(network, tap, size))
     except Untraceable:
         with _refusing_size(network, size):
-            return tuple(_eagerly(network, tap, _test_pattern(size), "fp32").shape[1:])
+            return Eager(network, tap, "fp32")(_test_pattern(size)).shape[1:]
 
 
 def _record_tap(
-    network: Network,
-    tap: Tap,
-    size: int,
-    batch: int = 1,
-    device: str = "cpu",
-    precision: str = "fp32",
+    network: Network, tap: Tap, size: int, batch: int = 1, precision: str = "fp32"
 ) -> fx.Graph:
     """The graph from the backbone's input to a tap, for a batch of images `size` pixels square."""
     with _refusing_size(network, size):
-        images = network.prepare(torch.zeros(batch, size, size, device=device))
-        with autocast(device, precision):
+        images = network.prepare(torch.zeros(batch, size, size, device=network.device))
+        with autocast(network.device, precision):
             return record(partial(read_tap, network.backbone, tap), images, DTYPES[precision])
 
 
@@ -83,32 +82,27 @@ class Extractor:
     neighbours. `singly` makes that one image on a CPU, for callers who often have no more.
 
     The first features are held back until they have been checked against eager torch. A network
-    that fails, or that cannot be traced, runs eagerly and an image at a time.
+    that fails, or that cannot be traced, runs eagerly.
     """
 
     def __init__(
         self, weights: Path, tap: Tap, size: int, device: str, precision: str, singly: bool = False
     ) -> None:
-        network = self._network = load_network(weights)
-        self._backbone, self._size = network.config.backbone, size
-        self._tap, self._precision = tap, precision
+        network = load_network(weights)
+        self._backbone, self._size, self._precision = network.config.backbone, size, precision
         self._dtype = np.float16 if tap.kind == "map" else np.float32
         self._checking, self._checked = threading.Lock(), False
-        self._of_thread = threading.local()
-        self._run: Callable[[np.ndarray], np.ndarray] | None = None
+        self._eager = Eager(network, tap, precision)
+        self._runtime: Runtime = self._eager
         try:
-            if device == "cuda":
-                self._start_on_gpu(network, tap, precision)
-            else:
-                self.batch = 1 if singly else _power_of_two(_CPU_PIXELS // size**2, _CPU_BATCH)
-                forward = self._compile(network, tap, "cpu", precision)
-                self._run = partial(_in_turn, forward, self.batch)
+            compiled = _compiled(network, tap, size, device, precision, singly)
+            self._runtime, self.batch, self._shape = compiled
         except Untraceable:
             self.batch, self._shape = 1, tap_shape(network.to(device), tap, size)
 
     @property
     def optimised(self) -> bool:
-        return self._run is not None
+        return self._runtime is not self._eager
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         """uint8 (n, size, size) -> float32 (n, d), or float16 (n, h, w, c) for a map."""
@@ -119,9 +113,13 @@ class Extractor:
             )
         if len(pixels) == 0:
             return np.empty((0, *self._shape), self._dtype)
-        features = self._optimised_features(pixels)
-        if features is None:
-            features = self._eager_features(pixels)
+        features = (runtime := self._runtime)(pixels)
+        with self._checking:
+            if self.optimised and not self._checked and not self._agrees(pixels, features):
+                self._runtime = self._eager
+            self._checked = True
+        if runtime is not self._runtime:
+            features = self._eager(pixels)
         if not np.isfinite(features).all():
             raise CxrflowError(
                 f"{self._backbone} gave features that are not finite. "
@@ -129,57 +127,48 @@ class Extractor:
             )
         return features
 
-    def _optimised_features(self, pixels: np.ndarray) -> np.ndarray | None:
-        if (run := self._run) is None:
-            return None
-        features = run(pixels)
-        with self._checking:
-            if not self._checked and not self._is_right(run, pixels, features):
-                self._run = None
-            self._checked = True
-        return features if self.optimised else None
-
-    def _is_right(
-        self, run: Callable[[np.ndarray], np.ndarray], pixels: np.ndarray, features: np.ndarray
-    ) -> bool:
+    def _agrees(self, pixels: np.ndarray, features: np.ndarray) -> bool:
         row = most_contrast(to_device(pixels, "cpu"))
         image, found = pixels[row, None], features[row, None]
         if image.std() < _LEAST_CONTRAST:
             image = _test_pattern(self._size)
-            found = run(image)
-        eager = partial(_eagerly, self._network, self._tap, image)
-        return agrees(torch.from_numpy(found), eager, self._precision)
+            found = self._runtime(image)
+        return agrees(torch.from_numpy(found), partial(self._eager.run, image), self._precision)
 
-    def _eager_features(self, pixels: np.ndarray) -> np.ndarray:
+
+class Eager:
+    """The reference runtime: plain torch, an image at a time."""
+
+    def __init__(self, network: Network, tap: Tap, precision: str) -> None:
+        self._network, self._tap, self._precision = network, tap, precision
+        self._of_thread = threading.local()
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
         # Taps hook into the modules, so each thread has its own, around the same weights.
-        if not hasattr(self._of_thread, "network"):
+        if not hasattr(self._of_thread, "eager"):
             shared = {id(t): t for t in (*self._network.parameters(), *self._network.buffers())}
-            self._of_thread.network = copy.deepcopy(self._network, shared)
-        forward = partial(_eagerly, self._of_thread.network, self._tap, precision=self._precision)
-        return torch.cat([forward(image[None]) for image in pixels]).numpy()
+            network = copy.deepcopy(self._network, shared)
+            self._of_thread.eager = Eager(network, self._tap, self._precision)
+        run = self._of_thread.eager.run
+        return torch.cat([run(image[None], self._precision) for image in pixels]).numpy()
 
-    def _start_on_gpu(self, network: Network, tap: Tap, precision: str) -> None:
-        forbid_tf32()
-        self.batch = _batch_that_fits(_record_tap(network, tap, self._size))
-        while self.batch:
-            with suppress(torch.OutOfMemoryError):
-                network.to("cuda", memory_format=torch.channels_last)  # type: ignore[call-overload]
-                shape = (self.batch, self._size, self._size)
-                self._run = Feed(self._compile(network, tap, "cuda", precision), shape)
-                return
-            self.batch //= 2
-        raise CxrflowError(
-            f"The GPU has too little free memory for {self._backbone} at {self._size} px. "
-            "Free some, or use --device cpu."
-        )
+    @torch.inference_mode()
+    def run(self, pixels: np.ndarray, precision: str) -> Tensor:
+        """One pass, for one thread at a time. The features come back on the CPU."""
+        network, tap = self._network, self._tap
+        images = network.prepare(to_device(pixels, network.device))
+        with autocast(network.device, precision):
+            return _as_stored(read_tap(network.backbone, tap, images), tap).cpu()
 
-    def _compile(
-        self, network: Network, tap: Tap, device: str, precision: str
-    ) -> Callable[[Tensor], Tensor]:
-        """From a whole batch of pixels on the device to its features there."""
-        graph = _record_tap(network, tap, self._size, self.batch, device, precision)
-        self._shape = _shape(graph)
-        backbone = fuse(graph, DTYPES[precision], gradients=False)
+
+def _compiled(
+    network: Network, tap: Tap, size: int, device: str, precision: str, singly: bool
+) -> tuple[Runtime, int, tuple[int, ...]]:
+    """The runtime of our graph compiler on `device`, its batch size and its features' shape."""
+
+    def build(batch: int) -> tuple[Runtime, int, tuple[int, ...]]:
+        graph = _record_tap(network, tap, size, batch, precision)
+        shape, backbone = _shape(graph), compile_graph(graph, DTYPES[precision], gradients=False)
 
         @torch.inference_mode()
         def forward(pixels: Tensor) -> Tensor:
@@ -191,16 +180,23 @@ class Extractor:
             with autocast(device, precision):
                 return _as_stored(backbone(images), tap)
 
-        return forward
+        if device == "cpu":
+            return partial(_in_turn, forward, batch), batch, shape
+        return Feed(forward, (batch, size, size)), batch, shape
 
-
-@torch.inference_mode()
-def _eagerly(network: Network, tap: Tap, pixels: np.ndarray, precision: str) -> Tensor:
-    """The features by plain torch, which defines them. They come back on the CPU."""
-    device = network.mean.device.type
-    images = network.prepare(to_device(pixels, device))
-    with autocast(device, precision):
-        return _as_stored(read_tap(network.backbone, tap, images), tap).cpu()
+    if device == "cpu":
+        return build(1 if singly else _power_of_two(_CPU_PIXELS // size**2, _CPU_BATCH))
+    forbid_tf32()
+    batch = _batch_that_fits(_record_tap(network, tap, size))
+    while batch:
+        with suppress(torch.OutOfMemoryError):
+            network.to("cuda", memory_format=torch.channels_last)  # type: ignore[call-overload]
+            return build(batch)
+        batch //= 2
+    raise CxrflowError(
+        f"The GPU has too little free memory for {network.config.backbone} at {size} px. "
+        "Free some, or use --device cpu."
+    )
 
 
 def _as_stored(features: Tensor, tap: Tap) -> Tensor:

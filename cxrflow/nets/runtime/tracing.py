@@ -79,7 +79,7 @@ def is_variable(argument: Any) -> bool:
     return isinstance(argument, fx.Node) or getattr(argument, "requires_grad", False)
 
 
-def compile_graph(graph: fx.Graph) -> Callable[[Tensor], Tensor]:
+def to_function(graph: fx.Graph) -> Callable[[Tensor], Tensor]:
     """A function that runs `graph`, with the tensors in its arguments bound to it."""
     bound: list[Tensor] = []
     nodes = list(graph.nodes)

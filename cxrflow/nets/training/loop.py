@@ -23,8 +23,6 @@ from cxrflow.nets.training.checkpoint import Checkpoint
 from cxrflow.nets.training.passes import Objective, Pass, TrainingForward, set_mode
 from cxrflow.nets.training.progress import best_epoch, next_epoch
 
-__all__ = ["Examples", "FineTuning"]
-
 # Reading the loss makes the host wait for a GPU, so it is not read at every step.
 _STEPS_BETWEEN_CHECKS = 8
 _TIMED_IMAGES = 4
@@ -77,19 +75,20 @@ class FineTuning:
         """Train what remains of the schedule, yielding each epoch as it ends."""
         step = None
         while upcoming := next_epoch(self._schedule, self.history):
-            started = time.perf_counter()
+            started, learning_rate = time.perf_counter(), upcoming.learning_rate
             number, phase = len(self.history) + 1, self._schedule.phases[upcoming.phase - 1]
             set_mode(self._network, phase.trains, self._schedule.freeze_batch_norm)
             if step is None or self._optimizer is None:
                 step = self._pass()
             self._optimizer = self._optimizer or self._new_optimizer(self._network, phase)
-            self._optimizer.param_groups[0]["lr"] = upcoming.rate
+            self._optimizer.param_groups[0]["lr"] = learning_rate
             with self._randomness(number), self._within_memory():
-                scores = self._run(step, self._train, self.plan(number, phase), self._optimizer)
+                training = self._run(step, self._train, self.plan(number, phase), self._optimizer)
             validation = self._validate()
-            self._check_finite(upcoming.rate, scores[0], validation[0] or 0)
+            self._check_finite(learning_rate, training[0], validation[0] or 0)
             seconds = time.perf_counter() - started
-            self._end(Epoch(number, upcoming.phase, upcoming.rate, *scores, *validation, seconds))
+            fields = (upcoming.phase, learning_rate, *training, *validation, seconds)
+            self._end(Epoch(number, *fields))
             yield self.history[-1]
 
     def plan(self, epoch: int, phase: Phase) -> list[Batch]:
@@ -102,7 +101,7 @@ class FineTuning:
         """The weights file of the network as it is, or at its best if the schedule keeps that."""
         state = self._network.state_dict()
         if self._best and self._best.keys() != self._changed_state().keys():
-            # The best epoch came before the backbone thawed, so it goes with the base's backbone.
+            # The best epoch came before the backbone was unfrozen, so it has the base's backbone.
             state |= load_network(self._base).backbone.state_dict(prefix="backbone.")
         return dump_network(self._network.config, state | self._best)
 
@@ -200,7 +199,7 @@ class FineTuning:
 
     @contextmanager
     def _within_memory(self) -> Iterator[None]:
-        """The batch size decides the weights, so it is not lowered behind the recipe's back."""
+        """The batch size decides the weights, so it is never lowered automatically."""
         try:
             yield
         except torch.OutOfMemoryError as error:
@@ -259,14 +258,14 @@ class FineTuning:
         plan = plan_epoch(count, self._schedule.batch_size, None, np.random.default_rng(0))
         return self._run(self._pass(), self._validation, plan, None)
 
-    def _check_finite(self, rate: float, *losses: float) -> None:
+    def _check_finite(self, learning_rate: float, *losses: float) -> None:
         # The last step of an epoch can ruin the weights with no loss to show it.
         total = torch.stack([parameter.detach().sum() for parameter in self._network.parameters()])
         if not math.isfinite(sum(losses) + total.sum().item()):
             raise CxrflowError(
                 f"Fine-tuning {self._network.config.backbone} diverged in epoch "
-                f"{len(self.history) + 1}: the loss is not finite at rate {rate:g}. "
-                "Lower that phase's rate."
+                f"{len(self.history) + 1}: the loss is not finite at learning rate "
+                f"{learning_rate:g}. Lower that phase's rate."
             )
 
     def _end(self, epoch: Epoch) -> None:
@@ -278,7 +277,7 @@ class FineTuning:
 
     def _remember_if_best(self) -> None:
         if self._schedule.keep_best and best_epoch(self.history) == len(self.history):
-            self._best = _copy(self._changed_state())
+            self._best = {name: t.to("cpu", copy=True) for name, t in self._changed_state().items()}
 
     def _changed_state(self) -> dict[str, Tensor]:
         """The state dict, less the backbone for as long as that is still the base's."""
@@ -309,7 +308,3 @@ def _starting_network(base: Path, classes: int, size: int, stem_kernel: int | No
         network.stem = parent.stem
     tap_shape(network, Tap(), size)  # refuses a size that the backbone cannot take
     return network
-
-
-def _copy(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: value.to("cpu", copy=True) for name, value in state.items()}

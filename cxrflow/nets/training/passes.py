@@ -7,14 +7,14 @@ from typing import Any, Literal, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from cxrflow.nets.devices import DTYPES, autocast
 from cxrflow.nets.network import Network
-from cxrflow.nets.runtime.fusion import fuse
+from cxrflow.nets.runtime.compiler import compile_graph
 from cxrflow.nets.runtime.parity import TOLERANCE, agrees, most_contrast, relative_error
 from cxrflow.nets.runtime.replay import capture
 from cxrflow.nets.runtime.tracing import Untraceable, record
+from cxrflow.nets.torch_private import BatchNorm
 
 _STEM_MOMENTUM = 0.1
 
@@ -41,7 +41,7 @@ def set_mode(
     network.train(trains != "nothing").requires_grad_(trains != "nothing")
     network.backbone.requires_grad_(trains == "all")
     for layer in network.backbone.modules():
-        if isinstance(layer, _BatchNorm):
+        if isinstance(layer, BatchNorm):
             layer.training = trains == "all" and not freeze_batch_norm
 
 
@@ -49,20 +49,20 @@ class TrainingForward:
     """Grey levels (n, size, size) -> float32 (n, classes), in the mode that the network is in.
 
     What that mode freezes is folded in on first use, so make a new one after it has changed.
-    The stem and the output layer are cheap, and stay in float32. Each fused graph is checked
+    The stem and the output layer are cheap, and stay in float32. Each compiled graph is checked
     against eager torch on its first batch, and after one has failed all batches run eagerly.
     """
 
     def __init__(self, network: Network, device: str, precision: str) -> None:
         self._network, self._device, self._precision = network, device, precision
         layers = network.backbone.modules()
-        live_norms = any(isinstance(layer, _BatchNorm) and layer.training for layer in layers)
-        self.fuses = not live_norms and (device == "cpu" or network.training)
+        live_norms = any(isinstance(layer, BatchNorm) and layer.training for layer in layers)
+        self.compiles = not live_norms and (device == "cpu" or network.training)
         self._by_batch_size: dict[int, Callable[[Tensor], Tensor]] = {}
 
     def __call__(self, pixels: Tensor) -> Tensor:
         images = self._network.prepare(pixels)
-        if not self.fuses:
+        if not self.compiles:
             pooled = self._run(self._network.backbone, images)
         elif len(images) in self._by_batch_size:
             pooled = self._run(self._by_batch_size[len(images)], images)
@@ -88,14 +88,15 @@ class TrainingForward:
         with suppress(Untraceable):
             with autocast(self._device, self._precision):
                 graph = record(backbone, images.detach().clone(), dtype, gradients=gradients)
-            fused, before = fuse(graph, dtype, gradients=gradients), _random_state(self._device)
-            pooled = self._run(fused, images)
-            # With dropout, two passes differ anyway, so that nothing would vouch for the graph.
+            compiled = compile_graph(graph, dtype, gradients=gradients)
+            before = _random_state(self._device)
+            pooled = self._run(compiled, images)
+            # With dropout, two passes differ anyway, so the graph cannot be checked.
             repeatable = torch.equal(before, _random_state(self._device))
             if repeatable and agrees(pooled[checked_row, None], eager, self._precision):
-                self._by_batch_size[len(images)] = fused
+                self._by_batch_size[len(images)] = compiled
                 return pooled
-        self.fuses = False
+        self.compiles = False
         return self._run(backbone, images)
 
 
@@ -104,7 +105,7 @@ def _random_state(device: str) -> Tensor:
 
 
 class Pass:
-    """Grey levels and targets -> their summed loss and the number that are right, as a tensor (2,).
+    """Grey levels and targets -> their summed loss and the number of correct predictions, (2,).
 
     If the network is training, the gradients of the mean loss are left on its parameters, which
     must hold none before. Like `TrainingForward`, it serves one mode.

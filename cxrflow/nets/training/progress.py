@@ -1,16 +1,15 @@
 """Where a schedule stands, worked out from the epochs that have run."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from cxrflow.nets.specs import Epoch, Schedule
 
 
-@dataclass(frozen=True)
-class Upcoming:
-    """The phase, counted from 1, and the rate of the epoch to run next."""
+class Upcoming(NamedTuple):
+    """The phase, counted from 1, and the learning rate of the epoch to run next."""
 
     phase: int
-    rate: float
+    learning_rate: float
 
 
 def next_epoch(schedule: Schedule, history: list[Epoch]) -> Upcoming | None:
@@ -19,9 +18,9 @@ def next_epoch(schedule: Schedule, history: list[Epoch]) -> Upcoming | None:
     if history:
         done = sum(epoch.phase == phase for epoch in history)
         best = best_epoch(history)
-        fruitless = 0 if best is None else min(done, len(history) - best)
-        patient = schedule.patience is None or fruitless < schedule.patience
-        if patient and done < schedule.phases[phase - 1].epochs:
+        stalled = 0 if best is None else min(done, len(history) - best)
+        improving = schedule.patience is None or stalled < schedule.patience
+        if improving and done < schedule.phases[phase - 1].epochs:
             return Upcoming(phase, history[-1].rate / (1 + schedule.decay * done))
     if phase == len(schedule.phases):
         return None

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from timm.models.resnet import ResNet
 
 from cxrflow.nets.network import Network, load_network
-from cxrflow.nets.runtime import fusion
+from cxrflow.nets.runtime import compiler
 from cxrflow.nets.runtime.inference import Extractor, feature_shape
 from cxrflow.nets.runtime.parity import agrees
 from cxrflow.nets.runtime.tracing import Untraceable, record
@@ -78,10 +78,10 @@ def branching(monkeypatch):
 
 
 @pytest.fixture
-def misfused(monkeypatch):
-    """A fault in fusing, which no look at the network itself could find."""
-    scale = fusion._scale
-    monkeypatch.setattr(fusion, "_scale", lambda *arguments: scale(*arguments) * 1.2)
+def miscompiled(monkeypatch):
+    """A fault in compiling, which no look at the network itself could find."""
+    scale = compiler._scale
+    monkeypatch.setattr(compiler, "_scale", lambda *arguments: scale(*arguments) * 1.2)
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def pictures(noise):
     return pixels
 
 
-@pytest.mark.parametrize("fault", ["branching", "misfused", None])
+@pytest.mark.parametrize("fault", ["branching", "miscompiled", None])
 @pytest.mark.parametrize("tap", [Tap(), Tap("statistics"), Tap("map")], ids=lambda tap: tap.kind)
 def test_features_are_eager_torchs_whichever_image_comes_first(
     fault, tap, random_network, pictures, request
@@ -129,7 +129,7 @@ def trainable(random_network):
     return Network(replace(base.config, classes=2), base.backbone)
 
 
-@pytest.mark.parametrize("fault", ["branching", "misfused"])
+@pytest.mark.parametrize("fault", ["branching", "miscompiled"])
 @pytest.mark.parametrize("trains", ["nothing", "head", "all"])
 def test_fine_tuning_has_eager_torchs_logits(fault, trains, trainable, pictures, request):
     request.getfixturevalue(fault)

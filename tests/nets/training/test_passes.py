@@ -9,7 +9,7 @@ from cxrflow.nets.training.passes import TrainingForward, set_mode
 
 @pytest.mark.parametrize("trains", ["head", "all"])
 @pytest.mark.parametrize("name", ["resnet10t", "densenet121", "test_nfnet", "convnext_atto"])
-def test_the_fused_pass_has_the_gradients_of_the_plain_one(
+def test_the_compiled_pass_has_the_gradients_of_the_plain_one(
     name, trains, precision, random_network, noise
 ):
     base = load_network(random_network(name)[1])
@@ -27,7 +27,7 @@ def test_the_fused_pass_has_the_gradients_of_the_plain_one(
     expected = torch.autograd.grad(plain.square().sum(), trained)
     found = torch.autograd.grad(logits(pixels).square().sum(), trained)
 
-    assert logits.fuses
+    assert logits.compiles
     pairs = zip(found, expected, strict=True)
     errors = torch.stack([(a - b).norm() / (b.norm() + 1e-20) for a, b in pairs])
     assert errors.max() < 1e-2 if precision == "fp32" else errors.median() < 0.15

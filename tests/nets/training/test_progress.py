@@ -8,7 +8,7 @@ def follow(schedule, validation_losses):
     history = []
     while upcoming := next_epoch(schedule, history):
         loss = validation_losses[len(history)]
-        history.append(Epoch(len(history) + 1, upcoming.phase, upcoming.rate, 1, 0, loss, 0, 0))
+        history.append(Epoch(len(history) + 1, *upcoming, 1, 0, loss, 0, 0))
     return history
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from cxrflow.nets.runtime.fusion import fuse
+from cxrflow.nets.runtime.compiler import compile_graph
 from cxrflow.nets.runtime.tracing import record
 
 GENERATOR = torch.Generator().manual_seed(0)
@@ -89,6 +89,6 @@ def kernel_covers_the_input(x):
 def test_fusing_keeps_the_meaning_of_awkward_code(forward, onednn):
     with torch.backends.mkldnn.flags(onednn, allow_tf32=None):
         graph = record(forward, torch.zeros(2, 4, 6, 6), torch.float32)
-        fused = fuse(graph, torch.float32, gradients=False)
+        fused = compile_graph(graph, torch.float32, gradients=False)
         for x in torch.randn(2, 2, 4, 6, 6, generator=GENERATOR):
             torch.testing.assert_close(fused(x), forward(x), rtol=1e-4, atol=1e-3)

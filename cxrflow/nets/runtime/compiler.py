@@ -1,4 +1,4 @@
-"""Rewriting a recorded graph to make fewer passes over its activations."""
+"""The graph compiler: it merges recorded operators, to make fewer passes over the activations."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,17 +8,19 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from cxrflow.nets.runtime.convolution import Convolution
-from cxrflow.nets.runtime.tracing import compile_graph, is_variable
+from cxrflow.nets.runtime.tracing import is_variable, to_function
 
 _RELUS = (F.relu, torch.relu, torch.relu_, "relu", "relu_")
 
 
-def fuse(graph: fx.Graph, dtype: torch.dtype, *, gradients: bool) -> Callable[[Tensor], Tensor]:
+def compile_graph(
+    graph: fx.Graph, dtype: torch.dtype, *, gradients: bool
+) -> Callable[[Tensor], Tensor]:
     """A faster function that computes what `graph` does, and its gradients if they are wanted."""
     convolutions = graph.find_nodes(op="call_function", target=F.conv2d)
     exact = [] if gradients else _sensitive(convolutions)
     for node in convolutions:
-        _fuse_convolution(node, torch.float32 if node in exact else dtype, gradients)
+        _merge_convolution(node, torch.float32 if node in exact else dtype, gradients)
     if len(exact) == 2 and _sole_user(exact[0]) is exact[1]:
         del exact[0]  # its result goes on unrounded
     for node in exact:
@@ -32,7 +34,7 @@ def fuse(graph: fx.Graph, dtype: torch.dtype, *, gradients: bool) -> Callable[[T
     for node in [] if gradients else graph.nodes:
         if node.target is F.relu and node.kwargs == {"inplace": True}:
             node.target, node.kwargs = _relu_in_place, {}
-    return compile_graph(graph)
+    return to_function(graph)
 
 
 def _sensitive(convolutions: list[fx.Node]) -> list[fx.Node]:
@@ -44,7 +46,7 @@ def _sensitive(convolutions: list[fx.Node]) -> list[fx.Node]:
     return [node for node in convolutions[:2] if node.meta["geometry"].input_shape[1] <= 32]
 
 
-def _fuse_convolution(node: fx.Node, dtype: torch.dtype, gradients: bool) -> None:
+def _merge_convolution(node: fx.Node, dtype: torch.dtype, gradients: bool) -> None:
     """Absorb the batch norm, shortcut and ReLU that follow a convolution, where they do."""
     graph = node.graph
     x, weight, bias = node.args
@@ -64,8 +66,8 @@ def _fuse_convolution(node: fx.Node, dtype: torch.dtype, gradients: bool) -> Non
         _absorb(activation, node)
 
     spare = not gradients and shortcut is not None and _is_spent(shortcut, node)
-    step = Convolution(node.meta["geometry"], relu, dtype, in_place=spare)
-    kernel, weight = step.kernel(weight, pack=not gradients and not is_variable(weight))
+    merged = Convolution(node.meta["geometry"], relu, dtype, in_place=spare)
+    kernel, weight = merged.kernel(weight, pack=not gradients and not is_variable(weight))
     node.target, node.args = kernel, (x, weight, bias, shortcut)
 
 
