@@ -10,14 +10,6 @@ from cxrflow.errors import CxrflowError
 
 Metrics = dict[str, Any]
 
-_CLASS_RATES = (
-    "sensitivity",
-    "specificity",
-    "false_positive_rate",
-    "precision",
-    "f1",
-    "one_vs_rest_accuracy",
-)
 # For a class with no images these could only be 0, whatever the model, so they are undefined.
 NEED_IMAGES = ("precision", "f1")
 # Each of these is the mean, over the classes that have images and define it, of a class's rate.
@@ -32,45 +24,62 @@ MEANS = {
 }
 
 
-def class_fractions(hits: Any, actual: Any, called: Any, images: Any) -> dict[str, tuple[Any, Any]]:
-    """The numerator and denominator of each rate of a class, from counts or arrays of them."""
-    rejections = images - actual - called + hits
+def class_fractions(
+    positive: np.ndarray, predicted: np.ndarray, known: np.ndarray
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """What each image adds to the numerator and denominator of each class's rates.
+
+    All arrays are (n, classes). A label that is not `known` adds nothing.
+    """
+    positive, predicted, known = (m.astype(np.int8) * known for m in (positive, predicted, known))
+    true_positive, true_negative = positive * predicted, known - (positive | predicted)
     return {
-        "sensitivity": (hits, actual),
-        "specificity": (rejections, images - actual),
-        "false_positive_rate": (called - hits, images - actual),
-        "precision": (hits, called),
-        "f1": (2 * hits, actual + called),
-        "one_vs_rest_accuracy": (hits + rejections, images),
+        "sensitivity": (true_positive, positive),
+        "specificity": (true_negative, known - positive),
+        "false_positive_rate": (predicted - true_positive, known - positive),
+        "precision": (true_positive, predicted),
+        "f1": (2 * true_positive, positive + predicted),
+        "one_vs_rest_accuracy": (true_positive + true_negative, known),
+    }
+
+
+def class_metrics(
+    positive: np.ndarray, predicted: np.ndarray, known: np.ndarray, classes: Sequence[str]
+) -> Metrics:
+    """Each class against the rest, and the macro means, from bool (n, classes) of any task."""
+    per_class = [{"images": images} for images in (positive & known).sum(axis=0).tolist()]
+    for rate, fraction in class_fractions(positive, predicted, known).items():
+        for row, part, whole in zip(per_class, *np.sum(fraction, axis=1).tolist(), strict=True):
+            row[rate] = (
+                part / whole if whole and (row["images"] or rate not in NEED_IMAGES) else None
+            )
+    tested = [row for row in per_class if row["images"]]
+    means = {name: _mean(row[rate] for row in tested) for name, rate in MEANS.items()}
+    return {"images": len(known), **means, "per_class": dict(zip(classes, per_class, strict=True))}
+
+
+def single_label_metrics(truth: np.ndarray, predicted: np.ndarray, size: int) -> Metrics:
+    """Accuracy, and `confusion[i][j]`: the images of class i that were predicted as j."""
+    if truth.ndim != 1 or truth.shape != predicted.shape:
+        raise CxrflowError(
+            f"Metrics need one prediction an image, not shapes {truth.shape} and {predicted.shape}."
+        )
+    if not np.isin([truth, predicted], np.arange(size)).all():
+        raise CxrflowError(f"Metrics need labels that are class numbers from 0 to {size - 1}.")
+    cells = truth.astype(np.int64) * size + predicted.astype(np.int64)
+    return {
+        "accuracy": float(np.mean(truth == predicted)) if len(truth) else None,
+        "confusion": np.bincount(cells, minlength=size * size).reshape(size, size).tolist(),
     }
 
 
 def classification_metrics(
     truth: np.ndarray, predicted: np.ndarray, classes: Sequence[str]
 ) -> Metrics:
-    """Metrics of `predicted` (n,) against `truth` (n,), both indices into `classes`.
-
-    `confusion[i][j]` counts images of class i that were called j.
-    """
-    confusion = _confusion(np.asarray(truth), np.asarray(predicted), len(classes))
-    images = int(confusion.sum())
-    per_class = {}
-    for index, name in enumerate(classes):
-        hits = int(confusion[index, index])
-        actual, called = int(confusion[index].sum()), int(confusion[:, index].sum())
-        fractions = class_fractions(hits, actual, called, images)
-        per_class[name] = {"images": actual} | {
-            rate: _ratio(*fractions[rate]) if actual or rate not in NEED_IMAGES else None
-            for rate in _CLASS_RATES
-        }
-    tested = [row for row in per_class.values() if row["images"]]
-    return {
-        "images": images,
-        "accuracy": _ratio(int(confusion.trace()), images),
-        **{name: _mean(row[rate] for row in tested) for name, rate in MEANS.items()},
-        "confusion": confusion.tolist(),
-        "per_class": per_class,
-    }
+    """Both kinds of metric, for `truth` and `predicted` (n,) that are indices into `classes`."""
+    metrics = single_label_metrics(truth, predicted, len(classes))
+    positive, called = np.eye(len(classes), dtype=bool)[np.array([truth, predicted], int)]
+    return metrics | class_metrics(positive, called, np.ones_like(positive), classes)
 
 
 def mean_metrics(fits: Sequence[Metrics]) -> Metrics:
@@ -80,36 +89,14 @@ def mean_metrics(fits: Sequence[Metrics]) -> Metrics:
     """
     if len({tuple(fit["per_class"]) for fit in fits}) != 1:
         raise CxrflowError("Metrics are averaged over one fit or more, all with the same classes.")
-    accuracies = [fit["accuracy"] for fit in fits if fit["accuracy"] is not None]
-    return {
-        **_combine(fits, ("accuracy", *MEANS)),
-        "accuracy_sd": stdev(accuracies) if len(accuracies) > 1 else None,
-        "confusion": np.sum([fit["confusion"] for fit in fits], axis=0).tolist(),
-        "per_class": {
-            name: _combine([fit["per_class"][name] for fit in fits], _CLASS_RATES)
-            for name in fits[0]["per_class"]
-        },
-    }
+    accuracies = [fit["accuracy"] for fit in fits if fit.get("accuracy") is not None]
+    return {**_combine(fits), "accuracy_sd": stdev(accuracies) if len(accuracies) > 1 else None}
 
 
-def _confusion(truth: np.ndarray, predicted: np.ndarray, size: int) -> np.ndarray:
-    if truth.ndim != 1 or truth.shape != predicted.shape:
-        raise CxrflowError(
-            f"Metrics need one prediction an image, not shapes {truth.shape} and {predicted.shape}."
-        )
-    if not np.isin([truth, predicted], np.arange(size)).all():
-        raise CxrflowError(f"Metrics need labels that are class numbers from 0 to {size - 1}.")
-    cells = truth.astype(np.int64) * size + predicted.astype(np.int64)
-    return np.bincount(cells, minlength=size * size).reshape(size, size)
-
-
-def _combine(rows: Sequence[Metrics], rates: Sequence[str]) -> Metrics:
-    means = {rate: _mean(row[rate] for row in rows) for rate in rates}
-    return {"images": sum(row["images"] for row in rows), **means}
-
-
-def _ratio(part: int, whole: int) -> float | None:
-    return part / whole if whole else None
+def _combine(values: Sequence[Any], name: str = "") -> Any:
+    if isinstance(values[0], dict):
+        return {key: _combine([value[key] for value in values], key) for key in values[0]}
+    return np.sum(values, axis=0).tolist() if name in ("images", "confusion") else _mean(values)
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

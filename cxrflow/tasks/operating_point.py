@@ -14,7 +14,7 @@ _ROUNDING = 1e-9  # 1 - 0.9 is a little under a tenth in binary
 
 @dataclass(frozen=True)
 class OperatingPoint:
-    """`sensitivity` and `specificity` are as seen on the rows that the threshold was chosen on."""
+    """`sensitivity` and `specificity` are those of the images that the threshold was chosen on."""
 
     label: int
     target: float
@@ -36,21 +36,19 @@ def choose(
             f"The target sensitivity must be above 0 and below 1, such as 0.95, not {target}."
         )
     scores = _scores(probabilities, label)
-    if np.shape(truth) != scores.shape:
-        raise CxrflowError(f"A threshold needs one true class for each of the {len(scores)} rows.")
     positive = np.asarray(truth) == label
-    count, misses = int(positive.sum()), (1 - target) * (1 + _ROUNDING)
-    rank = min(math.floor(misses * (count + 1)), count)
+    count, miss_rate = int(positive.sum()), (1 - target) * (1 + _ROUNDING)
+    rank = min(math.floor(miss_rate * (count + 1)), count)
     if rank < 1:
         raise CxrflowError(
-            f"A sensitivity of {target:g} needs {max(1, math.ceil(1 / misses) - 1):,} held-out "
+            f"A sensitivity of {target:g} needs {max(1, math.ceil(1 / miss_rate) - 1):,} held-out "
             f"images of the class, and there are {count:,}. Lower the target or train on more."
         )
     if positive.all():
         raise CxrflowError("A threshold needs held-out images of another class. Train on more.")
     threshold = float(np.sort(scores[positive])[rank - 1])
-    called = scores >= threshold
-    sensitivity, specificity = called[positive].mean(), (~called[~positive]).mean()
+    predicted = scores >= threshold
+    sensitivity, specificity = predicted[positive].mean(), (~predicted[~positive]).mean()
     return OperatingPoint(
         int(label), float(target), threshold, float(sensitivity), float(specificity)
     )
@@ -66,11 +64,11 @@ def decide(
     The best is the likeliest, or given `prevalence` (classes,), the one whose probability is the
     largest multiple of it. That maximises the expected balanced accuracy.
     """
-    merit = np.asarray(probabilities, np.float64) / (1 if prevalence is None else prevalence)
+    ratios = np.asarray(probabilities, np.float64) / (1 if prevalence is None else prevalence)
     if point is not None:
-        called = _scores(probabilities, point.label) >= point.threshold
-        merit[:, point.label] = np.where(called, np.inf, -1)
-    return merit.argmax(axis=1)
+        predicted = _scores(probabilities, point.label) >= point.threshold
+        ratios[:, point.label] = np.where(predicted, np.inf, -1)
+    return ratios.argmax(axis=1)
 
 
 def _scores(probabilities: np.ndarray, label: int) -> np.ndarray:

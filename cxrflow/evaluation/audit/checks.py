@@ -1,4 +1,4 @@
-"""Checks for leaks between training and test, and for classes given away by other than anatomy."""
+"""Checks for leakage between training and test, and for shortcuts that predict the class."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,28 +8,12 @@ import numpy as np
 
 from cxrflow.errors import CxrflowError
 from cxrflow.evaluation.audit.fields import encode_field
-from cxrflow.evaluation.audit.probes import (
-    Sample,
-    blank_centre,
-    kernel_probe,
-    run_probe,
-    tree_probe,
-)
-from cxrflow.evaluation.statistics.columns import Column
+from cxrflow.evaluation.audit.probes import Sample as Sample
+from cxrflow.evaluation.audit.probes import kernel_probe, run_probe, tree_probe
+from cxrflow.evaluation.statistics.columns import Cells
 from cxrflow.evaluation.statistics.outcomes import Outcomes
 from cxrflow.evaluation.statistics.summary import summarise
-from cxrflow.tasks.metrics import classification_metrics
-
-__all__ = [
-    "Check",
-    "LabelledImage",
-    "Sample",
-    "blank_centre",
-    "border_only",
-    "duplicate_overlap",
-    "metadata_only",
-    "patient_overlap",
-]
+from cxrflow.tasks.metrics import class_metrics
 
 Status = Literal["pass", "warn", "fail", "not_checked"]
 
@@ -86,7 +70,7 @@ def patient_overlap(train: Sequence[LabelledImage], test: Sequence[LabelledImage
 
 
 def duplicate_overlap(test_images: int, with_copy_in_training: int | None) -> Check:
-    """Whether a test image has a copy in training. None means that no one could look."""
+    """Whether a test image has a copy in training. None if they could not be compared."""
     name, copies = "duplicate_overlap", with_copy_in_training
     if not 0 <= (copies or 0) <= test_images:
         raise CxrflowError(f"{copies} of {test_images} test images cannot have a copy.")
@@ -103,7 +87,7 @@ def duplicate_overlap(test_images: int, with_copy_in_training: int | None) -> Ch
 
 
 def border_only(features: np.ndarray, sample: Sample, model_score: float) -> Check:
-    """Whether features (n, d) of pictures that went through `blank_centre` tell the classes."""
+    """Whether features (n, d) of images with their centres blanked predict the class."""
     name = "border_only"
     if features.ndim != 2 or len(features) != len(sample.labels) or not np.isfinite(features).all():
         raise CxrflowError(
@@ -119,8 +103,8 @@ def border_only(features: np.ndarray, sample: Sample, model_score: float) -> Che
     return _judge(name, "The border alone", outcomes, sample, model_score, advice)
 
 
-def metadata_only(fields: Mapping[str, Column], sample: Sample, model_score: float) -> Check:
-    """Whether fields, each with one cell an image, tell the classes.
+def metadata_only(fields: Mapping[str, Cells], sample: Sample, model_score: float) -> Check:
+    """Whether fields, each with one cell an image, predict the class.
 
     One probe on all fields decides, since the best of many probes would beat chance by luck.
     """
@@ -139,13 +123,12 @@ def metadata_only(fields: Mapping[str, Column], sample: Sample, model_score: flo
     table = np.hstack(list((varying or known).values()))
     outcomes = run_probe(tree_probe(table, sample, _TREES if varying else 1), sample)
     advice = (
-        "Match the classes on the named field, or test on data in which it does not go with "
-        "the class."
+        "Match the classes on the named field, or test on data where it does not predict the class."
     )
     check = _judge(name, "Metadata alone", outcomes, sample, model_score, advice)
     if check.status != "warn" or not varying:
         return check
-    return replace(check, detail=f"{check.detail} {_telling_fields(varying, sample)}")
+    return replace(check, detail=f"{check.detail} {_predictive_fields(varying, sample)}")
 
 
 def _can_probe(sample: Sample) -> bool:
@@ -159,17 +142,17 @@ def _too_small(name: str) -> Check:
 
 
 def _judge(
-    name: str, subject: str, outcomes: Outcomes, sample: Sample, model_score: float, advice: str
+    name: str, probe: str, outcomes: Outcomes, sample: Sample, model_score: float, advice: str
 ) -> Check:
     """Warn if the probe is clearly above chance and has half of the model's lead over it."""
     if not 0 <= model_score <= 1:
         raise CxrflowError(f"A model's balanced accuracy is from 0 to 1, not {model_score}.")
     summary = summarise(outcomes, sample.seed)
     score, (low, high) = summary["balanced_accuracy"], summary["intervals"]["balanced_accuracy"]
-    chance = 1 / len(np.unique(outcomes.truth))
+    chance = _chance(outcomes)
     bar = (chance + model_score) / 2
     detail = (
-        f"{subject} gives {score:.1%} balanced accuracy (95% interval {low:.1%} to {high:.1%}); "
+        f"{probe} gives {score:.1%} balanced accuracy (95% CI {low:.1%} to {high:.1%}); "
         f"the model has {model_score:.1%} and chance is {chance:.1%}."
     )
     if low > chance and score >= bar:
@@ -183,6 +166,10 @@ def _judge(
     return Check(name, "not_checked", score, detail, _MORE_IMAGES)
 
 
+def _chance(outcomes: Outcomes) -> float:
+    return 1 / int(outcomes.masks()[0].any(axis=0).sum())
+
+
 def _fewest_groups(sample: Sample) -> int:
     """The fewest groups that a tested class has, among all test rows or in one training part."""
     splits = sample.usable_splits()
@@ -194,15 +181,14 @@ def _fewest_groups(sample: Sample) -> int:
     )
 
 
-def _telling_fields(tables: Mapping[str, np.ndarray], sample: Sample) -> str:
+def _predictive_fields(tables: Mapping[str, np.ndarray], sample: Sample) -> str:
     """A sentence that names the best field, and up to two that have most of its lead."""
     scores = {}
     for name, table in tables.items():
         alone = run_probe(tree_probe(table, sample, 1), sample)
-        metrics = classification_metrics(alone.truth, alone.predicted, alone.classes)
-        scores[name] = metrics["balanced_accuracy"]
+        scores[name] = class_metrics(*alone.masks(), alone.classes)["balanced_accuracy"]
     best, *others = sorted(scores, key=lambda name: -scores[name])
-    bar = (scores[best] + 1 / len(np.unique(alone.truth))) / 2
+    bar = (scores[best] + _chance(alone)) / 2
     named = [best, *(name for name in others[:2] if scores[name] >= bar)]
     listed = ", ".join(f"{name} ({scores[name]:.1%})" for name in named)
-    return f"Most telling on its own: {listed}."
+    return f"Most predictive on its own: {listed}."

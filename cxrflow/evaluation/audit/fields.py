@@ -5,13 +5,13 @@ from collections import Counter
 
 import numpy as np
 
-from cxrflow.evaluation.statistics.columns import Column, as_numbers, as_text
+from cxrflow.evaluation.statistics.columns import Cells, as_numbers, as_text
 
 _MOST_CATEGORIES = 64
 _ID_NAME = re.compile(r"(?i:(\b|_)(u?id|index|row|no|number|accession|unnamed)(\b|_))|[a-z]I[Dd]\b")
 
 
-def encode_field(name: str, column: Column, groups: np.ndarray) -> np.ndarray | None:
+def encode_field(name: str, column: Cells, groups: np.ndarray) -> np.ndarray | None:
     """float32 (n, columns), or None for a field that is empty or is an identifier throughout.
 
     An identifier says nothing of a new patient, though whether an image has one can.

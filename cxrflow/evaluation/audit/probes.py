@@ -1,4 +1,4 @@
-"""Cheap classifiers that are shown only what should say nothing of the class."""
+"""Shortcut probes: cheap classifiers on inputs that should not predict the class."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,15 +9,13 @@ from cxrflow.errors import CxrflowError
 from cxrflow.evaluation.statistics.outcomes import Outcomes
 from cxrflow.tasks.task import MultiClass
 
-MOST_IMAGES = 5000  # the border probe's kernel is quadratic
-
-# From training rows and test rows to the class numbers that it gives the test rows.
+# From training rows and test rows to the class numbers that it predicts for the test rows.
 Probe = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
 class Sample:
-    """The images that probes are trained and tested on."""
+    """The images that probes are trained and tested on: few, since the kernel is quadratic."""
 
     labels: np.ndarray  # (n,)
     groups: np.ndarray  # (n,)
@@ -25,14 +23,8 @@ class Sample:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        size = len(self.labels)
-        if len(self.groups) != size or size > MOST_IMAGES:
-            raise CxrflowError(
-                f"A probe takes up to {MOST_IMAGES:,} images with a group each, "
-                f"not {size:,} labels and {len(self.groups):,} groups."
-            )
         for train, test in self.splits:
-            if not np.isin([*train, *test], np.arange(size)).all() or np.isin(test, train).any():
+            if np.isin(test, train).any():
                 raise CxrflowError("A probe's split needs separate training and test row numbers.")
 
     def usable_splits(self) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -46,8 +38,6 @@ class Sample:
 
 def blank_centre(pixels: np.ndarray) -> np.ndarray:
     """A copy of pictures (n, height, width) with the central 80% of each side black."""
-    if pixels.ndim != 3:
-        raise CxrflowError(f"Pictures must have shape (n, height, width), not {pixels.shape}.")
     height, width = pixels.shape[1:]
     blanked = pixels.copy()
     blanked[:, height // 10 : height - height // 10, width // 10 : width - width // 10] = 0
@@ -55,12 +45,12 @@ def blank_centre(pixels: np.ndarray) -> np.ndarray:
 
 
 def run_probe(probe: Probe, sample: Sample) -> Outcomes:
-    """The probe's answers on the test rows of all usable splits, pooled."""
+    """The probe's predictions on the test rows of all usable splits, pooled."""
     splits = sample.usable_splits()
     tested = np.concatenate([test for _, test in splits])
-    answers = np.concatenate([probe(train, test) for train, test in splits])
+    predictions = np.concatenate([probe(train, test) for train, test in splits])
     names, labels = np.unique(sample.labels, return_inverse=True)
-    predicted = np.searchsorted(names, answers)
+    predicted = np.searchsorted(names, predictions)
     return Outcomes(
         task=MultiClass(tuple(map(str, names))),
         truth=labels[tested],

@@ -1,17 +1,14 @@
 """Everything a report shows. The page is a pure function of one `Content`."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    import numpy as np
+import numpy as np
 
-    from cxrflow.evaluation.audit.checks import Check
-    from cxrflow.evaluation.statistics.outcomes import Outcomes
-    from cxrflow.tasks.metrics import Metrics
+from cxrflow.evaluation.audit.checks import Check
+from cxrflow.evaluation.statistics.outcomes import Outcomes
+from cxrflow.tasks.metrics import Metrics
 
 
 @dataclass(frozen=True)
@@ -36,7 +33,7 @@ class ImageSample:
 
 @dataclass(frozen=True)
 class Mistake:
-    """A misread image, uint8 (224, 224), and its heat map already blended, uint8 (224, 224, 3).
+    """A misclassified image, uint8 (224, 224), and its heat map overlay, uint8 (224, 224, 3).
 
     `caption` is the only place where a path or a patient id enters the page.
     """

@@ -12,7 +12,7 @@ from cxrflow.evaluation.report import geometry
 from cxrflow.evaluation.report.charts import Axis, Chart, Series, bare_axis, number_axis, share_axis
 from cxrflow.evaluation.report.content import ImageSample
 from cxrflow.evaluation.statistics.outcomes import Outcomes
-from cxrflow.evaluation.statistics.reliability import BINS
+from cxrflow.evaluation.statistics.single_label import confidence_bins
 
 # The style sheet has this many colours that stay apart for colour-blind readers. With more
 # classes, each gets a small chart of its own.
@@ -29,13 +29,20 @@ class Panel:
 
 
 @dataclass(frozen=True)
-class Reliability:
-    chart: Chart
-    bins: list[geometry.Bin]
+class Bin:
+    confidence: float
+    accuracy: float
+    images: int
 
 
 @dataclass(frozen=True)
-class Training:
+class Reliability:
+    chart: Chart
+    bins: list[Bin]
+
+
+@dataclass(frozen=True)
+class LearningCurves:
     network: str
     fits: int
     validated: bool
@@ -46,25 +53,26 @@ class Training:
 @dataclass(frozen=True)
 class FeatureMap:
     panels: list[Panel]
-    variance_kept: float
+    explained_variance: float
 
 
 @dataclass(frozen=True)
-class Spread:
-    """For each class, its least, quartiles and greatest value, (5,), in the units of `axis`."""
+class BoxPlot:
+    """For each class, its minimum, quartiles and maximum, (5,), in the units of `axis`."""
 
     axis: Axis
     boxes: dict[str, np.ndarray]
 
 
 def class_curves(outcomes: Outcomes) -> list[Panel]:
-    """ROC and precision-recall curves of each class that has images both in and out of it."""
-    present = np.unique(outcomes.truth).tolist()
+    """ROC and precision-recall curves of each class that has positive and negative images."""
+    positive, _, known = outcomes.masks()
     panels = []
-    for styles in _panel_styles(present, outcomes.classes) if len(present) > 1 else []:
+    for styles in _panel_styles(outcomes.rankable_classes(), outcomes.classes):
         roc, precision = [_DIAGONAL], []
         for index, style in styles.items():
-            ranking = outcomes.truth == index, outcomes.probabilities[:, index]
+            rows = known[:, index]
+            ranking = positive[rows, index], outcomes.probabilities[rows, index]
             roc.append(Series(geometry.roc_curve(*ranking), style))
             precision.append(Series(geometry.precision_recall_curve(*ranking), style))
         sensitivity = share_axis("Sensitivity")
@@ -77,15 +85,16 @@ def class_curves(outcomes: Outcomes) -> list[Panel]:
 
 
 def reliability(outcomes: Outcomes) -> Reliability:
-    confidence = outcomes.probabilities[np.arange(len(outcomes.truth)), outcomes.predicted]
-    right = outcomes.predicted == outcomes.truth
-    bins = geometry.confidence_bins(confidence, right, BINS)
+    """The reliability diagram of a single-label task, over the bins that have images."""
+    confidence, correct, places = confidence_bins(outcomes)
+    members = (places == place for place in np.unique(places))
+    bins = [Bin(confidence[m].mean(), correct[m].mean(), int(m.sum())) for m in members]
     curve = Series(np.array([[span.confidence, span.accuracy] for span in bins]), "c0")
-    axes = share_axis("Probability of the predicted class"), share_axis("Right answers")
+    axes = share_axis("Probability of the predicted class"), share_axis("Accuracy")
     return Reliability(Chart("Reliability", *axes, [_DIAGONAL, curve], marks=[curve]), bins)
 
 
-def training(curves: Sequence[dict[str, Any]]) -> list[Training]:
+def training(curves: Sequence[dict[str, Any]]) -> list[LearningCurves]:
     """Loss and accuracy by epoch for each network, with a line for each fit."""
     networks: dict[str, dict[Any, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))
     for row in sorted(curves, key=lambda row: row["epoch"]):
@@ -106,13 +115,13 @@ def feature_map(sample: ImageSample, classes: Sequence[str]) -> FeatureMap | Non
         # The rarest class is drawn last, so that the others do not bury it.
         marks.sort(key=lambda series: -len(series.points))
         others = Series(points[~np.isin(sample.labels, list(styles))], "others")
-        chart = Chart("Feature map", x, y, marks=marks, dots=[others])
+        chart = Chart("PCA of the features", x, y, marks=marks, dots=[others])
         panels.append(_panel(styles, classes, [chart]))
     return FeatureMap(panels, kept)
 
 
-def intensities(sample: ImageSample, classes: Sequence[str]) -> list[Spread]:
-    """How each image's mean and standard deviation of grey are spread within each class."""
+def intensities(sample: ImageSample, classes: Sequence[str]) -> list[BoxPlot]:
+    """The distribution, within each class, of the images' mean and standard deviation of grey."""
     if not len(sample.pixels):
         return []
     levels = np.arange(256)
@@ -120,7 +129,7 @@ def intensities(sample: ImageSample, classes: Sequence[str]) -> list[Spread]:
     means = shares @ levels
     deviations = np.sqrt((shares * (levels - means[:, None]) ** 2).sum(axis=1))
     return [
-        Spread(
+        BoxPlot(
             number_axis(label, values.min(), values.max(), least_step=1),
             {
                 classes[index]: np.percentile(values[sample.labels == index], [0, 25, 50, 75, 100])
@@ -135,7 +144,7 @@ def intensities(sample: ImageSample, classes: Sequence[str]) -> list[Spread]:
 
 
 def _panel_styles(shown: list[int], classes: Sequence[str]) -> list[dict[int, str]]:
-    if len(classes) <= _COLOURS:
+    if len(classes) <= _COLOURS and shown:
         return [{index: f"c{index}" for index in shown}]
     return [{index: "c0"} for index in shown]
 
@@ -144,7 +153,7 @@ def _panel(styles: dict[int, str], classes: Sequence[str], charts: list[Chart]) 
     return Panel({classes[index]: style for index, style in styles.items()}, charts)
 
 
-def _training(network: str, fits: list[list[dict[str, Any]]]) -> Training:
+def _training(network: str, fits: list[list[dict[str, Any]]]) -> LearningCurves:
     epochs = number_axis("Epoch", 0, max(fit[-1]["epoch"] for fit in fits), least_step=1)
     losses, accuracies = _epoch_lines(fits, "loss"), _epoch_lines(fits, "accuracy")
     loss = number_axis("Loss", 0, max((line.points[:, 1].max() for line in losses), default=1))
@@ -159,7 +168,7 @@ def _training(network: str, fits: list[list[dict[str, Any]]]) -> Training:
         lone = [line for line in lines if len(line.points) == 1]
         charts.append(Chart(f"{y.label} of {network}", epochs, y, guides + lines, marks=lone))
     validated = any(line.style == "c1" for line in losses + accuracies)
-    return Training(network, len(fits), validated, bool(changes), charts)
+    return LearningCurves(network, len(fits), validated, bool(changes), charts)
 
 
 def _epoch_lines(fits: list[list[dict[str, Any]]], measure: str) -> list[Series]:

@@ -1,6 +1,4 @@
-"""The points behind the figures: curves, confidence bins and the flat map of the features."""
-
-from dataclasses import dataclass
+"""The points behind the figures: ROC and precision-recall curves, and the PCA of the features."""
 
 import numpy as np
 
@@ -8,39 +6,25 @@ import numpy as np
 _RESOLUTION = 1 / 400
 
 
-@dataclass(frozen=True)
-class Bin:
-    confidence: float
-    accuracy: float
-    images: int
-
-
 def roc_curve(positive: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """(false-positive rate, sensitivity) rows. `positive`, bool (n,), must hold both values."""
-    hits, called = _thresholds(positive, scores)
-    alarms = called - hits
-    return _thin(np.vstack([[0, 0], np.column_stack([alarms / alarms[-1], hits / hits[-1]])]))
+    true, predicted = _thresholds(positive, scores)
+    counts = np.column_stack([predicted - true, true])
+    return _thin(np.vstack([[0, 0], counts / counts[-1]]))
 
 
 def precision_recall_curve(positive: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """(sensitivity, precision) rows, as the steps whose area is the average precision."""
-    hits, called = _thresholds(positive, scores)
-    recall = np.concatenate([[0], hits / hits[-1]])
-    return _thin(np.column_stack([recall.repeat(2)[1:-1], (hits / called).repeat(2)]))
-
-
-def confidence_bins(confidence: np.ndarray, right: np.ndarray, bins: int) -> list[Bin]:
-    """The occupied ones of `bins` equal spans of confidence (n,), against `right`, bool (n,)."""
-    places = np.searchsorted(np.linspace(0, 1, bins + 1)[1:-1], confidence)
-    members = (places == place for place in np.unique(places))
-    return [Bin(confidence[m].mean(), right[m].mean(), int(m.sum())) for m in members]
+    true, predicted = _thresholds(positive, scores)
+    recall = np.concatenate([[0], true / true[-1]])
+    return _thin(np.column_stack([recall.repeat(2)[1:-1], (true / predicted).repeat(2)]))
 
 
 def principal_plane(features: np.ndarray) -> tuple[np.ndarray, float]:
-    """Standardised `features` (m, d) on their two main axes, (m, 2), and the variance kept."""
+    """Two principal components (m, 2) of standardised `features`, and the explained variance."""
     centred = features - features.mean(axis=0, dtype=np.float64)
-    spread = centred.std(axis=0)
-    scaled = (centred / np.where(spread > 0, spread, 1)).astype(np.float32)
+    deviation = centred.std(axis=0)
+    scaled = (centred / np.where(deviation > 0, deviation, 1)).astype(np.float32)
     # There are far fewer images than features, so the m x m problem is the small one.
     variances, axes = np.linalg.eigh(scaled @ scaled.T)
     kept, total = variances[:-3:-1].clip(min=0), variances.sum()
@@ -48,7 +32,7 @@ def principal_plane(features: np.ndarray) -> tuple[np.ndarray, float]:
 
 
 def _thresholds(positive: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Positives found and images called at each distinct score, from the highest down."""
+    """True positives and predicted positives at each distinct score, from the highest down."""
     order = np.argsort(-scores)
     ends = np.append(np.flatnonzero(np.diff(scores[order])), len(order) - 1)
     return np.cumsum(positive[order])[ends], ends + 1

@@ -1,4 +1,4 @@
-"""How figures are written, and the plain names of metrics, checks and studies."""
+"""How numbers are formatted, and the display names of metrics, checks and studies."""
 
 from dataclasses import dataclass
 
@@ -13,55 +13,33 @@ class Term:
 
 
 METRICS = {
-    "balanced_accuracy": Term(
-        "Balanced accuracy", "Accuracy when every class counts the same, however rare it is."
-    ),
-    "roc_auc": Term(
-        "ROC AUC", "How well a class is ranked above the rest: 0.5 is chance, 1 is perfect.", False
-    ),
-    "accuracy": Term("Accuracy", "The share of images given the right class."),
-    "sensitivity": Term("Sensitivity", "Of the images in a class, the share that was found."),
-    "specificity": Term(
-        "Specificity", "Of the images outside a class, the share that was kept out of it."
-    ),
-    "precision": Term(
-        "Precision",
-        "Of the images given a class, the share that has it (positive predictive value).",
-    ),
-    "f1": Term("F1", "Sensitivity and precision in one figure."),
-    "macro_f1": Term("Macro F1", "Sensitivity and precision in one figure, averaged over classes."),
-    "false_positive_rate": Term(
-        "False-positive rate", "Of the images outside a class, the share wrongly given it."
-    ),
-    "one_vs_rest_accuracy": Term(
-        "One-against-rest accuracy",
-        "Accuracy on the question \u201cthis class or not?\u201d It rises as classes are added.",
-    ),
-    "pr_auc": Term(
-        "Precision-recall area", "Precision averaged over all sensitivities: 1 is perfect.", False
-    ),
-    "calibration_error": Term(
-        "Calibration error",
-        "The mean gap between the predicted class's probability and how often it is right. "
-        "Lower is better.",
-    ),
-    "log_loss": Term(
-        "Log loss", "A penalty that grows with confident errors. Lower is better.", False
-    ),
+    "balanced_accuracy": Term("Balanced accuracy", "The mean sensitivity over classes."),
+    "roc_auc": Term("ROC AUC", "Area under the ROC curve: 0.5 is chance, 1 is perfect.", False),
+    "accuracy": Term("Accuracy", "The share of correct predictions."),
+    "sensitivity": Term("Sensitivity", "Recall, or true-positive rate: TP / (TP + FN)."),
+    "specificity": Term("Specificity", "True-negative rate: TN / (TN + FP)."),
+    "precision": Term("Precision", "Positive predictive value: TP / (TP + FP)."),
+    "f1": Term("F1", "The harmonic mean of precision and sensitivity."),
+    "macro_f1": Term("Macro F1", "The mean F1 over classes."),
+    "false_positive_rate": Term("False-positive rate", "FP / (TN + FP), or 1 - specificity."),
+    "one_vs_rest_accuracy": Term("One-vs-rest accuracy", "It rises as classes are added."),
+    "pr_auc": Term("Average precision", "Area under the precision-recall curve.", False),
+    "calibration_error": Term("Calibration error", "Top-label ECE over 10 bins. Lower is better."),
+    "log_loss": Term("Log loss", "Mean cross-entropy. Lower is better.", False),
 }
 
 CHECKS = {
     "patient_overlap": "Are any test patients also in training?",
     "duplicate_overlap": "Are any test images copies of training images?",
-    "border_only": "Does the border alone give the class away?",
-    "metadata_only": "Do file details alone give the class away?",
+    "border_only": "Does the border alone predict the class?",
+    "metadata_only": "Does the metadata alone predict the class?",
 }
 
 STATUSES = {"fail": "Fail", "warn": "Warning", "not_checked": "Not checked", "pass": "Pass"}
 
 STUDIES = {
-    "member": "Each classifier alone",
-    "network": "Each network with all its classifiers",
+    "member": "Each head alone",
+    "network": "Each network with all its heads",
     "added": "As networks are added",
     "scales": "Pooling scales",
 }

@@ -1,1 +1,5 @@
-"""Metrics with confidence intervals, from arrays of outcomes."""
+"""Metrics with confidence intervals, from arrays of outcomes.
+
+Start at `summary`. Each class is measured against the rest through the task's masks, except for
+the metrics in `single_label`.
+"""

@@ -11,12 +11,12 @@ from cxrflow.evaluation.statistics.outcomes import Outcomes
 
 REPLICATES = 1000
 # More groups than this are dealt into blocks that share a weight. Blocks are as independent as
-# groups are, so the spread is the same and the weights take bounded memory.
+# groups are, so the variance is the same and the weights take bounded memory.
 _MOST_BLOCKS = 2048
 
 
 @dataclass(frozen=True)
-class Figure:
+class Statistic:
     """A metric of each of k classes, or of all rows (k = 1). NaN where it is undefined."""
 
     value: np.ndarray  # (k,)
@@ -53,7 +53,7 @@ class Bootstrap:
         """Whether each row's fit has any of `members`, as bool (n, k)."""
         return (_sums(members, self.fits) > 0)[self.fits]
 
-    def ratio(self, part: np.ndarray, whole: np.ndarray) -> Figure:
+    def ratio(self, part: np.ndarray, whole: np.ndarray) -> Statistic:
         """The mean over fits of sum(part) / sum(whole), both (n, k).
 
         It is written as one ratio of sums. With a ratio for each fit, the weight of a patient who
@@ -62,7 +62,7 @@ class Bootstrap:
         shares = self.shares(whole)
         ratios = divide(self.totals(part * shares), self.totals(whole * shares))
         pooled = divide(part.sum(axis=0), whole.sum(axis=0))
-        return Figure(ratios[:, 0], ratios[:, 1:], self.support(whole), pooled)
+        return Statistic(ratios[:, 0], ratios[:, 1:], self.support(whole), pooled)
 
 
 def divide(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What a model said of each tested image, beside the truth."""
+"""A model's predictions on test images, beside their true labels."""
 
 from dataclasses import dataclass
 
@@ -14,8 +14,8 @@ class Outcomes:
     """A row for each test of an image. Under repeated splits an image has several."""
 
     task: Task
-    truth: np.ndarray  # int (n,), indices into classes
-    predicted: np.ndarray  # int (n,)
+    truth: np.ndarray  # the task's targets
+    predicted: np.ndarray  # the task's targets
     probabilities: np.ndarray  # float (n, classes)
     groups: np.ndarray  # int (n,): the patient, or the image where that is unknown
     fits: np.ndarray  # int (n,): which fit tested the row
@@ -24,25 +24,28 @@ class Outcomes:
         rows, size = len(self.truth), len(self.classes)
         if not size or len(set(self.classes)) < size:
             raise CxrflowError("Outcomes need one class or more, each with its own name.")
-        for name in ("truth", "predicted", "groups", "fits"):
-            values = getattr(self, name)
-            if values.shape != (rows,) or (rows and values.dtype.kind not in "iu"):
-                raise CxrflowError(
-                    f"Outcomes need one integer of {name} for each of the {rows} rows, "
-                    f"not {values.dtype} of shape {values.shape}."
-                )
+        for values in (self.truth, self.predicted, self.groups, self.fits):
+            if len(values) != rows or (rows and values.dtype.kind not in "iu"):
+                raise CxrflowError(f"Outcomes need {rows} rows of integers in each column.")
         if not np.isin([self.truth, self.predicted], np.arange(size)).all():
             raise CxrflowError(f"Outcomes need labels that are class numbers from 0 to {size - 1}.")
         check_probabilities(self.probabilities)
         if self.probabilities.shape != (rows, size):
-            raise CxrflowError(
-                f"Outcomes need probabilities of shape {(rows, size)}, "
-                f"not {self.probabilities.shape}."
-            )
+            raise CxrflowError(f"Outcomes need probabilities of shape {(rows, size)}.")
 
     @property
     def classes(self) -> tuple[str, ...]:
         return self.task.classes
+
+    def masks(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """bool (n, classes): the positive labels, the positive predictions and the known labels."""
+        known = self.task.known(self.truth)
+        return self.task.positives(self.truth) & known, self.task.positives(self.predicted), known
+
+    def rankable_classes(self) -> list[int]:
+        """The classes with both positive and negative images, which a ROC curve needs."""
+        positive, _, known = self.masks()
+        return np.flatnonzero(positive.any(axis=0) & (known & ~positive).any(axis=0)).tolist()
 
     def take(self, rows: np.ndarray) -> "Outcomes":
         """The rows picked by a mask or by their numbers."""

@@ -1,27 +1,39 @@
-"""Metrics with 95% intervals: of one model, by the values of a column, and between two models."""
+"""Metrics with 95% confidence intervals: of one model, by subgroup, and between two models."""
 
-from dataclasses import replace
-from itertools import pairwise
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from cxrflow.errors import CxrflowError
-from cxrflow.evaluation.statistics.columns import CONFLICTING, MISSING, Column, as_numbers, as_text
-from cxrflow.evaluation.statistics.estimates import Spreads, estimate
-from cxrflow.evaluation.statistics.intervals import paired_spread
+from cxrflow.evaluation.statistics import single_label
+from cxrflow.evaluation.statistics.areas import curve_areas
+from cxrflow.evaluation.statistics.bootstrap import Bootstrap, Statistic
+from cxrflow.evaluation.statistics.columns import Cells, subgroups
+from cxrflow.evaluation.statistics.intervals import (
+    Estimate,
+    paired_estimate,
+    rate_estimate,
+    roc_estimate,
+)
 from cxrflow.evaluation.statistics.outcomes import Outcomes
-from cxrflow.tasks.metrics import Metrics
+from cxrflow.tasks import metrics
+from cxrflow.tasks.metrics import MEANS, NEED_IMAGES, Metrics
 
-MOST_VALUES = 50
-_MOST_UNBINNED_NUMBERS = 12
-_NUMBER_BINS = 4
 _COMPARED = ("balanced_accuracy", "roc_auc", "accuracy", "macro_f1")
 _RANDOM_RANKS = 1 / 6  # the mean square of the difference between two uniform numbers
 
 
+@dataclass(frozen=True)
+class _Estimates:
+    counted: Metrics  # the point estimates that come from counts
+    overall: dict[str, Estimate | None]
+    per_class: dict[str, dict[str, Estimate | None]]
+    statistics: dict[str, Statistic]  # what the overall metrics are means of
+
+
 def summarise(outcomes: Outcomes, seed: int = 0) -> Metrics:
     """Means over fits, overall and in `per_class`, each level with its `intervals`."""
-    found = estimate(outcomes, seed)
+    found = _estimate(outcomes, seed)
     per_class = {
         name: _with_intervals(counted, found.per_class[name])
         for name, counted in found.counted["per_class"].items()
@@ -29,13 +41,13 @@ def summarise(outcomes: Outcomes, seed: int = 0) -> Metrics:
     return _with_intervals(found.counted, found.overall) | {"per_class": per_class}
 
 
-def by_value(outcomes: Outcomes, values: Column, seed: int = 0) -> dict[str, Metrics]:
+def by_value(outcomes: Outcomes, values: Cells, seed: int = 0) -> dict[str, Metrics]:
     """A summary for each value of a column that has one cell a row; many numbers are binned."""
     if len(values) != len(outcomes.truth):
         raise CxrflowError(
             f"The column has {len(values)} cells for {len(outcomes.truth)} rows. Give one a row."
         )
-    return {name: summarise(outcomes.take(rows), seed) for name, rows in _strata(values).items()}
+    return {name: summarise(outcomes.take(rows), seed) for name, rows in subgroups(values).items()}
 
 
 def difference(a: Outcomes, b: Outcomes, seed: int = 0) -> dict[str, Metrics]:
@@ -48,7 +60,7 @@ def difference(a: Outcomes, b: Outcomes, seed: int = 0) -> dict[str, Metrics]:
         raise CxrflowError(
             "Two models are compared on the same classes and the same images, in the same order."
         )
-    first, second = estimate(a, seed), estimate(b, seed)
+    first, second = _estimate(a, seed), _estimate(b, seed)
     # On a patient who was not sampled, one model may be right and the other wrong, or each may
     # rank the patient at random: unless the two are one model, as far as the metric can see.
     same_scores = np.allclose(a.probabilities, b.probabilities, rtol=0, atol=1e-6)
@@ -59,47 +71,73 @@ def difference(a: Outcomes, b: Outcomes, seed: int = 0) -> dict[str, Metrics]:
         ours, theirs, gap = first.overall[name], second.overall[name], None
         if ours and theirs:
             value = ours.value - theirs.value
-            gap = paired_spread(first.figures[name], second.figures[name], value, disagreement)
+            gap = paired_estimate(
+                first.statistics[name], second.statistics[name], value, disagreement
+            )
         differences[name] = {"difference": gap and gap.value, "interval": gap and gap.interval()}
     return differences
 
 
-def _with_intervals(counted: Metrics, spreads: Spreads) -> Metrics:
+def _with_intervals(counted: Metrics, estimates: dict[str, Estimate | None]) -> Metrics:
     # Counting is exact, where a weighted sum can be off in its last digit.
-    metrics: Metrics = {name: spread and spread.value for name, spread in spreads.items()}
-    metrics |= counted
+    values: Metrics = {name: estimate and estimate.value for name, estimate in estimates.items()}
+    values |= counted
     intervals = {
-        name: spread and replace(spread, value=metrics[name]).interval()
-        for name, spread in spreads.items()
+        name: estimate and replace(estimate, value=values[name]).interval()
+        for name, estimate in estimates.items()
     }
-    return metrics | {"intervals": intervals}
+    return values | {"intervals": intervals}
 
 
-def _strata(values: Column) -> dict[str, np.ndarray]:
-    """A mask of rows for each value or range, in order, with the conflicting and missing last."""
-    text = as_text(values)
-    names, numbers = sorted(set(text) - {"", CONFLICTING, MISSING}), as_numbers(text)
-    if numbers is not None and len(names) > _MOST_UNBINNED_NUMBERS:
-        strata = _ranges(numbers)
-    elif len(names) > MOST_VALUES:
-        raise CxrflowError(
-            f"The column has {len(names):,} different values, and at most {MOST_VALUES} can be "
-            "listed. Choose a column with fewer, such as view, sex or site."
-        )
-    else:
-        ordered = names if numbers is None else sorted(names, key=float)
-        strata = {name: text == name for name in ordered}
-    unknown = {CONFLICTING: text == CONFLICTING, MISSING: np.isin(text, ["", MISSING])}
-    return strata | {name: rows for name, rows in unknown.items() if rows.any()}
+def _estimate(outcomes: Outcomes, seed: int) -> _Estimates:
+    """Outcomes with the same groups get the same weights from one seed, so they can be paired."""
+    if not len(outcomes.truth):
+        raise CxrflowError("There are no test images to measure. Evaluate on more images.")
+    rng, classes = np.random.default_rng(seed), range(len(outcomes.classes))
+    bootstrap = Bootstrap(outcomes, rng)
+    counted = metrics.mean_metrics(
+        [
+            metrics.class_metrics(*fit.masks(), fit.classes)
+            | metrics.single_label_metrics(fit.truth, fit.predicted, len(classes))
+            for fit in (outcomes.take(outcomes.fits == n) for n in np.unique(outcomes.fits))
+        ]
+    )
 
+    positive, predicted, known = outcomes.masks()
+    # A class counts in a mean only in the fits that have images of it.
+    tested = bootstrap.in_fit(positive)
+    rates, in_means = {}, {}
+    for name, (part, whole) in metrics.class_fractions(positive, predicted, known).items():
+        rates[name] = in_means[name] = bootstrap.ratio(part * tested, whole * tested)
+        if name not in NEED_IMAGES and not tested.all():
+            rates[name] = bootstrap.ratio(part, whole)
+    statistics = {"accuracy": single_label.accuracy(outcomes, bootstrap)}
+    statistics |= {name: in_means[rate] for name, rate in MEANS.items()}
+    overall = {
+        name: rate_estimate(statistic, range(len(statistic.value)), counted[name], rng)
+        for name, statistic in statistics.items()
+    }
 
-def _ranges(numbers: np.ndarray) -> dict[str, np.ndarray]:
-    """Bins of about equal size, each named by the lowest and highest number in it."""
-    cuts = np.nanquantile(numbers, np.arange(1, _NUMBER_BINS) / _NUMBER_BINS)
-    ranges = {}
-    for low, high in pairwise([-np.inf, *cuts, np.inf]):
-        rows = (numbers > low) & (numbers <= high)
-        if rows.any():
-            ends = np.unique([numbers[rows].min(), numbers[rows].max()])
-            ranges[" to ".join(np.format_float_positional(end, trim="-") for end in ends)] = rows
-    return ranges
+    statistics |= curve_areas(outcomes, bootstrap)
+    roc, rates["pr_auc"] = statistics["roc_auc"], statistics["pr_auc"]
+    larger_side = np.maximum(bootstrap.support(positive), bootstrap.support(known & ~positive))
+    overall["roc_auc"] = roc_estimate(roc, larger_side, classes)
+    defined = rates["pr_auc"].value[~np.isnan(roc.value)]
+    mean = float(defined.mean()) if len(defined) else None
+    overall["pr_auc"] = rate_estimate(rates["pr_auc"], classes, mean, rng)
+    overall["calibration_error"] = single_label.calibration_error(outcomes, bootstrap, rng)
+    overall["log_loss"] = single_label.log_loss(outcomes, bootstrap, rng)
+    per_class = {
+        label: {name: rate_estimate(r, [c], float(r.value[c]), rng) for name, r in rates.items()}
+        | {"roc_auc": roc_estimate(roc, larger_side, [c])}
+        for c, label in enumerate(outcomes.classes)
+    }
+    # Metrics that restate another share its replicates, so that their intervals agree.
+    overall["sensitivity"] = overall["balanced_accuracy"]
+    if (accuracy := overall["accuracy"]) and tested.all():
+        # With one label an image, each error is wrong for exactly two classes.
+        overall["one_vs_rest_accuracy"] = accuracy.complement().complement(2 / len(classes))
+    for estimates in (overall, *per_class.values()):
+        specificity = estimates["specificity"]
+        estimates["false_positive_rate"] = specificity and specificity.complement()
+    return _Estimates(counted, overall, per_class, statistics)

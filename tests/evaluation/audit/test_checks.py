@@ -7,13 +7,12 @@ import pytest
 from cxrflow.errors import CxrflowError
 from cxrflow.evaluation.audit.checks import (
     LabelledImage,
-    Sample,
-    blank_centre,
     border_only,
     duplicate_overlap,
     metadata_only,
     patient_overlap,
 )
+from cxrflow.evaluation.audit.probes import Sample, blank_centre
 
 
 def subjects(label, *patients):
@@ -50,7 +49,7 @@ def test_separate_patients_pass():
 
 
 @pytest.mark.parametrize(
-    ("train", "test", "said"),
+    ("train", "test", "detail_part"),
     [
         (subjects("a", "1") + subjects("covid", ""), subjects("a", "2"), "all of covid"),
         (subjects("a", "1", ""), subjects("a", "2"), "1 of 3 images"),
@@ -58,10 +57,10 @@ def test_separate_patients_pass():
         (subjects("a", "1"), [], "no test images"),
     ],
 )
-def test_missing_patients_never_pass(train, test, said):
+def test_missing_patients_never_pass(train, test, detail_part):
     check = patient_overlap(train, test)
     assert (check.status, check.figure) == ("not_checked", None)
-    assert said in check.detail
+    assert detail_part in check.detail
 
 
 @pytest.mark.parametrize(
@@ -90,7 +89,7 @@ def test_a_border_that_tells_the_class_warns():
     sample = sample_of(120)
     check = border_only(features_of(sample, 2), sample, 0.9)
     assert check.status == "warn" and check.figure > 0.9
-    assert all(part in check.detail for part in ("interval", "90.0%", "33.3%"))
+    assert all(part in check.detail for part in ("95% CI", "90.0%", "33.3%"))
     assert json.loads(json.dumps(asdict(check))) == asdict(check)
 
 

@@ -46,12 +46,12 @@ def test_one_epoch_without_validation_is_a_training_point_alone(typical):
 
 def test_boxes_hold_the_quartiles_of_each_classs_brightness_and_contrast(typical):
     sample, classes = typical.sample, typical.outcomes.classes
-    for spread, measure in zip(
+    for box_plot, measure in zip(
         figures.intensities(sample, classes), (np.mean, np.std), strict=True
     ):
         values = measure(sample.pixels[sample.labels == 1], axis=(1, 2))
         expected = np.percentile(values, [0, 25, 50, 75, 100])
-        np.testing.assert_allclose(spread.boxes[classes[1]], expected)
+        np.testing.assert_allclose(box_plot.boxes[classes[1]], expected)
 
 
 def test_every_sampled_image_is_on_the_map_under_its_class(typical):

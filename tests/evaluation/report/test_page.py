@@ -39,8 +39,8 @@ def test_sections_with_nothing_to_show_are_left_out(bare):
 
 def test_the_headline_has_the_score_its_interval_and_its_caveats(typical):
     headline, metrics = sections(typical)["headline"], typical.metrics
-    leading = "Balanced accuracy {:.1%} 95% interval {:.1%} to {:.1%} "
-    leading += "ROC AUC {:.3f} 95% interval {:.3f} to {:.3f} Accuracy"
+    leading = "Balanced accuracy {:.1%} 95% CI {:.1%} to {:.1%} "
+    leading += "ROC AUC {:.3f} 95% CI {:.3f} to {:.3f} Accuracy"
     names = ("balanced_accuracy", "roc_auc")
     assert headline.startswith(
         leading.format(*(x for name in names for x in (metrics[name], *metrics["intervals"][name])))

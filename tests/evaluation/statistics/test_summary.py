@@ -103,6 +103,25 @@ def test_calibrated_probabilities_stay_so_when_the_label_is_not_the_likeliest_cl
     assert summarise(balanced)["calibration_error"] < 0.015
 
 
+class PartlyLabelled(MultiClass):
+    """Whether an image of class c also has class a is unknown."""
+
+    def known(self, targets):
+        known = super().known(targets)
+        known[targets == 2, 0] = False
+        return known
+
+
+def test_an_unknown_label_counts_in_no_metric_of_its_class():
+    outcomes = simulate(0, 300, folds=2)
+    masked = summarise(replace(outcomes, task=PartlyLabelled(outcomes.classes)))["per_class"]
+    for name, rows in (("a", outcomes.truth != 2), ("b", outcomes.truth >= 0)):
+        kept = summarise(outcomes.take(rows))["per_class"][name]
+        for metric, interval in kept.pop("intervals").items():
+            assert masked[name]["intervals"][metric] == pytest.approx(interval, abs=0.02)
+        assert {metric: masked[name][metric] for metric in kept} == pytest.approx(kept)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_tiny_sets_keep_the_counted_metrics_and_have_an_interval_around_each_value(seed):
     outcomes = simulate(seed, [1, 2, 5, 14][seed % 4], RARE, folds=1 + seed % 3)
@@ -337,7 +356,7 @@ def test_unfit_columns_are_refused(values, message):
         {"fits": np.array([0.0, 1.0])},
         {"probabilities": np.full((2, 3), np.nan)},
         {"probabilities": np.full((2, 2), 0.5)},
-        {"classes": ("a", "a", "b")},
+        {"task": MultiClass(("a", "a", "b"))},
     ],
 )
 def test_outcomes_that_do_not_fit_together_are_refused(change):
