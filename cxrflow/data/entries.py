@@ -1,21 +1,17 @@
-"""Keeping what is said about a dataset's files up to date with its source."""
+"""Keeping what is asserted about a dataset's files up to date with its source."""
 
-import json
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cxrflow.data.labels.labelling import Labelling
-from cxrflow.data.sources.files import ImageFiles, Source
+from cxrflow.data.images import SEPARATOR, ImageSet, among, look_up, mapped
+from cxrflow.data.sources.files import Source
 from cxrflow.data.spelling import class_spellings
 from cxrflow.locations import is_file
-from cxrflow.store import schemas
+from cxrflow.store import datasets as stored
 from cxrflow.store.directory import Store
-from cxrflow.store.tables.table import matching
-from cxrflow.upkeep.owners import remember
 
 _ASSERTED = ("findings", "patient_id", "part")
 
@@ -30,135 +26,74 @@ class Change:
     after: str | None
 
 
-def remembered_options(store: Store, dataset: str, source: str) -> dict[str, str]:
-    """The label options of the source's last ingest: a plain repeat must not drop its table."""
-    row = store[schemas.SOURCES].row(dataset=dataset, source=source)
-    return dict(json.loads(row["label_options"])) if row else {}
-
-
-def entry_rows(dataset: str, labelling: Labelling, files: ImageFiles) -> list[dict[str, Any]]:
-    """A row for each file that has not been refused."""
-    return [
-        {
-            "dataset": dataset,
-            "path": entry.path,
-            "image_id": file["image_id"],
-            "findings": list(entry.findings),
-            "patient_id": entry.patient_id,
-            "part": entry.part,
-            "columns": json.dumps(entry.columns) if entry.columns else None,
-        }
-        for entry, file in zip(labelling.entries, files.rows.to_pylist(), strict=True)
-        if file["error"] is None
-    ]
-
-
-def of_other_sources(store: Store, dataset: str, source: Source) -> list[dict[str, Any]]:
-    return store[schemas.ENTRIES].read(matching(dataset=dataset) & ~source.holds).to_pylist()
-
-
-def save_source(
-    store: Store,
-    dataset: str,
-    source: Source,
-    options: Mapping[str, str],
-    labelling: Labelling,
-    forgotten: set[str],
-) -> None:
-    key = {"dataset": dataset, "source": source.path}
-    rowless = [path for path in labelling.files_without_row if path not in forgotten]
-    columns = next((list(entry.columns) for entry in labelling.entries if entry.columns), [])
-    store[schemas.SOURCES].upsert(
-        [key | {"label_options": json.dumps(options), "columns": columns}]
-    )
-    unmatched = store[schemas.UNMATCHED]
-    unmatched.delete(matching(**key))
-    unmatched.insert(
-        [key | {"kind": "row without file", "name": name} for name in labelling.rows_without_file]
-        + [key | {"kind": "file without row", "name": name} for name in rowless]
-    )
-    unmatched.tidy()
-
-    # A refused file has no entry, but its path is stored, and `forget` must know whose it is.
-    files = store[schemas.FILES].read(source.holds, ["path", "image_id"])
-    unread = store[schemas.IMAGES].find(files["image_id"], ["width"])["width"].is_null()
-    refused = {file["path"]: file for file in files.filter(unread).to_pylist()}
-    owned = [entry for entry in labelling.entries if entry.path in refused and entry.patient_id]
-    remember(store, [key | refused[e.path] | {"patient_id": e.patient_id} for e in owned])
-
-
 def replace_entries(
-    store: Store, dataset: str, source: Source, rows: list[dict[str, Any]]
+    store: Store, dataset: str, source: Source, files: ImageSet
 ) -> tuple[list[Change], int]:
-    """Make ``rows`` the source's entries. Returns the changes, and how many entries went."""
-    table, here = store[schemas.ENTRIES], matching(dataset=dataset)
-    before = {row["path"]: row for row in table.read(here & source.holds).to_pylist()}
-    others = of_other_sources(store, dataset, source)
-
+    """Make ``files`` the source's entries. Returns the changes, and how many entries went."""
+    here, ids = pc.field("dataset") == dataset, files["image_id"]
+    before, others = (
+        stored.read_entries(store, here & where) for where in (source.holds, ~source.holds)
+    )
     # Another source's entry goes only once its file has turned up here: a file that is merely
     # missing may be on a disk that is not mounted.
-    ids = {row["image_id"] for row in rows}
-    moved = {o["path"] for o in others if o["image_id"] in ids and not is_file(o["path"])}
-    _adopt_spellings(rows, {f for o in others if o["path"] not in moved for f in o["findings"]})
+    moved = among(others["image_id"], ids)
+    moved[moved] = [not is_file(path) for path in others["path"].filter(moved).to_pylist()]
+    rows = _respelt(files, others["findings"].filter(~moved)).rows
 
-    missing = [before[path] for path in before.keys() - {row["path"] for row in rows}]
-    leaving = _really_gone(store, source, missing) + [o for o in others if o["path"] in moved]
-    gone = sorted(entry["path"] for entry in leaving)
-    disowned = [
-        old
-        for row in rows
-        if (old := before.get(row["path"])) is not None
-        and (old["image_id"] != row["image_id"] or (old["patient_id"] and not row["patient_id"]))
-    ]
-    remember(store, leaving + disowned)
-    table.upsert([row for row in rows if row != before.get(row["path"])])
-    table.delete_among("path", gone, within=here)
-    table.tidy()
+    left = _really_gone(store, source, before.filter(~among(before["path"], rows["path"])))
+    leaving = pa.concat_tables([left, others.filter(moved)])
+    old = look_up(before, "path", rows["path"])
+    lost_patient = pc.and_(old["patient_id"].is_valid(), rows["patient_id"].is_null())
+    disowned = old.filter(pc.or_(pc.not_equal(old["image_id"], ids), lost_patient))
+    stored.remember(store, pa.concat_tables([leaving, disowned]), dataset)
+    changed = _differences(old, rows, ("image_id", "columns", *_ASSERTED)).any(axis=1)
+    rows, old = rows.filter(changed), old.filter(changed)
+    stored.write_entries(store, dataset, rows, leaving["path"].to_pylist())
 
     # A file that moved, perhaps to another class's folder, is compared with its old entry.
-    left = {before[path]["image_id"]: before[path] for path in gone if path in before}
+    former = look_up(left.sort_by([("path", "descending")]), "image_id", rows["image_id"])
+    stayed = old["path"].is_valid()
+    old = pa.table({c: pc.if_else(stayed, old[c], former[c]) for c in ("path", *_ASSERTED)})
+    differs = _differences(old, rows, _ASSERTED) & np.asarray(old["path"].is_valid())[:, None]
     changes = [
-        Change(row["path"], field, _shown(old[field]), _shown(row[field]))
-        for row in rows
-        if (old := before.get(row["path"]) or left.get(row["image_id"])) is not None
-        for field in _ASSERTED
-        if old[field] != row[field]
+        Change(rows["path"][row].as_py(), field, _shown(old[field][row]), _shown(rows[field][row]))
+        for row, field in ((row, _ASSERTED[at]) for row, at in np.argwhere(differs).tolist())
     ]
-    return changes, sum(image_id not in ids for image_id in left)
+    return changes, int((~among(pc.unique(left["image_id"]), ids)).sum())
 
 
-def patients_in_other_datasets(store: Store, dataset: str, patients: set[str]) -> dict[str, int]:
-    """How many of these patient ids each other dataset has too. They may be different people."""
-    others = store[schemas.ENTRIES].read(~matching(dataset=dataset), ["dataset", "patient_id"])
-    shared = others.filter(pc.is_in(others["patient_id"], pa.array(patients, pa.string())))
-    counts = shared.group_by("dataset").aggregate([("patient_id", "count_distinct")]).to_pydict()
-    return dict(zip(counts["dataset"], counts["patient_id_count_distinct"], strict=True))
+def _differences(old: pa.Table, new: pa.Table, columns: tuple[str, ...]) -> np.ndarray:
+    """bool (rows, columns). Null equals null."""
+
+    def text(rows: pa.Table, name: str) -> pa.ChunkedArray:
+        values = pc.binary_join(rows[name], SEPARATOR) if name == "findings" else rows[name]
+        return values.fill_null("")
+
+    return np.column_stack([pc.not_equal(text(old, name), text(new, name)) for name in columns])
 
 
-def _really_gone(
-    store: Store, source: Source, missing: list[dict[str, Any]]
-) -> list[dict[str, Any]]:
+def _really_gone(store: Store, source: Source, missing: pa.Table) -> pa.Table:
     """An entry stays if its file is there, and only could not be read this time."""
-    if not missing:
-        return []
-    listed = set(source.listing.paths)
-    files = store[schemas.FILES].find([entry["path"] for entry in missing], ["image_id"])
-    images = store[schemas.IMAGES].find(files["image_id"], ["image_id", "error"]).to_pylist()
-    return [
-        entry
-        for entry, image in zip(missing, images, strict=True)
-        if image != {"image_id": entry["image_id"], "error": None}
-        or not (entry["path"] in listed or source.is_unreadable(entry["path"]))
-    ]
+    if not len(missing):
+        return missing
+    ids = stored.find_files(store, missing["path"], "image_id")["image_id"]
+    images = stored.find_headers(store, ids, "image_id", "error")
+    same = pc.and_(pc.equal(images["image_id"], missing["image_id"]), images["error"].is_null())
+    there = among(missing["path"], source.listing.files["path"]) | source.hides(missing["path"])
+    return missing.filter(~(np.asarray(same.fill_null(False)) & there))
 
 
-def _adopt_spellings(rows: list[dict[str, Any]], established: set[str]) -> None:
-    """Spell each class as the dataset's other sources do."""
-    spelling = class_spellings(established | {name for row in rows for name in row["findings"]})
+def _respelt(files: ImageSet, findings: pa.ChunkedArray) -> ImageSet:
+    """Spell each class as the ``findings`` of the dataset's other sources do."""
+    if not (established := set(pc.list_flatten(findings).unique().to_pylist())):
+        return files
+    names = files["findings"].combine_chunks()
+    spelling = class_spellings(established | set(names.values.unique().to_pylist()))
     preferred = {spelling[name]: name for name in established}
-    for row in rows:
-        row["findings"] = [preferred.get(spelling[name], name) for name in row["findings"]]
+    respelt = mapped(names.values, lambda name: preferred.get(spelling[name], name))
+    return files.with_columns(findings=pa.ListArray.from_arrays(names.offsets, respelt))
 
 
-def _shown(value: list[str] | str | None) -> str | None:
+def _shown(cell: pa.Scalar) -> str | None:
+    value = cell.as_py()
     return "|".join(value) or None if isinstance(value, list) else value

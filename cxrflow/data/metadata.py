@@ -6,14 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cxrflow.data.images import ImageSet, among, look_up, positions
 from cxrflow.data.patients import known_patient
 from cxrflow.data.spelling import squeeze
 from cxrflow.errors import CxrflowError
-from cxrflow.evaluation.statistics.columns import agreed
 from cxrflow.imaging.formats import TAGS
-from cxrflow.store import schemas
+from cxrflow.store import datasets as stored
 from cxrflow.store.directory import Store
-from cxrflow.store.tables.table import matching
+
+CONFLICTING = "(conflicting)"
 
 _IMAGE_FIELDS = [
     "width",
@@ -27,40 +32,45 @@ _IMAGE_FIELDS = [
 @dataclass(frozen=True)
 class ImageMetadata:
     store: Store
-    entries: dict[str, list[dict[str, Any]]]
-    """For each image id, the entries of all its identical files, in order of path."""
-    patients: dict[str, frozenset[str]]
+    files: ImageSet
+    """In order of path."""
 
     @classmethod
     def of(cls, store: Store, dataset: str | None) -> "ImageMetadata":
-        rows = (
-            store[schemas.ENTRIES].read(matching(dataset=dataset or "")).sort_by("path").to_pylist()
-        )
-        entries: dict[str, list[dict[str, Any]]] = defaultdict(list)
-        patients: dict[str, frozenset[str]] = defaultdict(frozenset)
-        for row in rows:
-            entries[row["image_id"]].append(row)
-            if known_patient(row["patient_id"]):
-                patients[row["image_id"]] |= {row["patient_id"]}
-        return cls(store, dict(entries), dict(patients))
+        rows = stored.read_entries(store, pc.field("dataset") == (dataset or ""))
+        return cls(store, ImageSet.of(rows.sort_by("path")))
 
-    def paths(self, ids: Sequence[str]) -> dict[str, str]:
-        """One file of each image, by preference one that has a table row or a label.
+    def asserted(self) -> list[tuple[Any, ...]]:
+        """What people can correct about each file, with identical files side by side."""
+        ids = self.files["image_id"]
+        rows = self.files.rows.take(np.argsort(positions(ids, ids), kind="stable"))
+        columns = rows.select(["image_id", "findings", "patient_id", "columns"]).to_pydict()
+        return list(zip(*columns.values(), strict=True))
 
-        An image that has left the dataset has no path, though its pixels may be stored.
+    def patients(self, image: str) -> list[str]:
+        ids = self.files["patient_id"].filter(pc.equal(self.files["image_id"], image))
+        return sorted(filter(known_patient, ids.unique().to_pylist()))
+
+    def paths(self, ids: Sequence[str]) -> pa.Table:
+        """image_id and one path of each, by preference a file that has a table row or a label.
+
+        An image that has left the dataset has an empty path, though its pixels may be stored.
         """
-        return {
-            image: max(self.entries[image], key=_described)["path"] if image in self.entries else ""
-            for image in ids
-        }
+        files, wanted = self.files, pa.array(ids, pa.string())
+        order = np.lexsort((files.finding_counts() == 0, np.asarray(files["columns"].is_null())))
+        best = look_up(files.rows.select(["image_id", "path"]).take(order), "image_id", wanted)
+        return pa.table({"image_id": wanted, "path": best["path"].fill_null("")})
 
     def fields(self, ids: Sequence[str]) -> dict[str, list[Any]]:
         """Size, format, header fields and the label table's other columns; a cell for each id."""
-        fields = self.store[schemas.IMAGES].find(ids, _IMAGE_FIELDS).to_pydict()
-        paths = self.paths(ids)
-        files = self.store[schemas.FILES].find([paths[image] for image in ids], ["size"])
-        fields["file_size"] = files["size"].to_pylist()
-        rows = [_merged_row(self.entries.get(image, [])) for image in ids]
+        fields = stored.find_headers(self.store, ids, *_IMAGE_FIELDS).to_pydict()
+        wanted, paths = self.paths(ids).columns
+        fields["file_size"] = stored.find_files(self.store, paths, "size")["size"].to_pylist()
+        cells = self.files.rows.select(["image_id", "columns"]).drop_null()
+        tables = defaultdict(list)
+        for file in cells.filter(among(cells["image_id"], wanted)).to_pylist():
+            tables[file["image_id"]].append(json.loads(file["columns"]))
+        rows = [_merged_row(tables[image]) for image in wanted.to_pylist()]
         for name in dict.fromkeys(name for row in rows for name in row):
             clash = name in fields and any(cell is not None for cell in fields[name])
             fields[f"table_{name}" if clash else name] = [row.get(name) for row in rows]
@@ -79,12 +89,12 @@ class ImageMetadata:
         return {known[squeeze(name)]: fields[known[squeeze(name)]] for name in names}
 
 
-def _described(entry: dict[str, Any]) -> tuple[bool, bool]:
-    return bool(entry["columns"]), bool(entry["findings"])
-
-
-def _merged_row(entries: Sequence[dict[str, Any]]) -> dict[str, str | None]:
+def _merged_row(rows: Sequence[dict[str, str | None]]) -> dict[str, str | None]:
     """The table rows of identical files as one. An empty cell gives way to a filled one."""
-    rows = [json.loads(entry["columns"] or "{}") for entry in entries]
     names = dict.fromkeys(name for row in rows for name in row)
-    return {name: agreed([row.get(name) for row in rows]) for name in names}
+    return {name: _agreed([row.get(name) for row in rows]) for name in names}
+
+
+def _agreed(cells: list[str | None]) -> str | None:
+    values = {text for cell in cells if (text := (cell or "").strip()) and text.lower() != "nan"}
+    return CONFLICTING if len(values) > 1 else next(iter(values), None)

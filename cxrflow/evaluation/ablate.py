@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from cxrflow.data.splits.given import PARTS
 from cxrflow.data.splits.planning import inner_folds
-from cxrflow.data.splits.saved import saved_fit
+from cxrflow.data.splits.seen import SavedFit
 from cxrflow.errors import CxrflowError
 from cxrflow.models.fitting import fit_metrics
+from cxrflow.models.held_out import saved_fit
 from cxrflow.models.manifest import Manifest, fusion_of, settings_of
 from cxrflow.models.recipes.spec import SVM, Codebook
 from cxrflow.store.directory import Store
@@ -34,18 +36,11 @@ class Ablation:
     gain: float | None = None
 
 
-@dataclass(frozen=True)
-class _Part:
-    ids: list[str]
-    labels: np.ndarray
-    groups: np.ndarray
-
-
 def ablate(store: Store, reference: str) -> list[Ablation]:
     model = Manifest.load(store, find_model(store, reference)["manifest"])
-    members, fit = model.recipe.members, saved_fit(store, model.split)
-    train, validation, test = (_part(model, fit, p) for p in ("train", "validation", "test"))
-    if not test.ids:
+    members, fit = model.recipe.members, saved_fit(store, model)
+    train, validation, test = map(fit.labelled, PARTS)
+    if not test:
         raise CxrflowError(
             f"This store has no test images of {reference}. Use the one that trained it."
         )
@@ -79,7 +74,7 @@ def ablate(store: Store, reference: str) -> list[Ablation]:
 def _measure(
     model: Manifest,
     scores: dict[str, np.ndarray],
-    test: _Part,
+    test: SavedFit,
     held_out: tuple[list[np.ndarray], np.ndarray] | None,
 ) -> dict[str, Any]:
     """Decide by the model's rule from some members alone, calibrated on their held-out scores."""
@@ -88,17 +83,11 @@ def _measure(
     if held_out is not None:
         fusion = fusion.calibrated(fusion.logits(held_out[0]), held_out[1])
     decided = fusion.decide(fusion.logits(list(scores.values())))
-    return fit_metrics(test.labels, *decided, model.classes)
-
-
-def _part(model: Manifest, fit: list[dict[str, Any]], part: str) -> _Part:
-    rows = [row for row in fit if row["part"] == part and row["label"] is not None]
-    labels = np.array([model.classes.index(row["label"]) for row in rows])
-    return _Part([row["image_id"] for row in rows], labels, np.array([r["group_id"] for r in rows]))
+    return fit_metrics(test.targets, *decided, model.classes)
 
 
 def _scale_subsets(
-    store: Store, model: Manifest, name: str, train: _Part, validation: _Part, test: _Part
+    store: Store, model: Manifest, name: str, train: SavedFit, validation: SavedFit, test: SavedFit
 ) -> Iterator[Ablation]:
     """Fit the member's head again on each subset of its stored histograms."""
     from cxrflow import heads
@@ -111,7 +100,9 @@ def _scale_subsets(
         model.vectors(name).rows(store, part.ids).load() for part in (train, validation, test)
     )
     scale_of = np.repeat(scales, member.encoder.words)
-    folds = inner_folds(train.labels, train.groups, model.recipe.inner_folds, seed)
+    folds = inner_folds(
+        model.task.strata(train.targets), train.groups, model.recipe.inner_folds, seed
+    )
     counts = range(1, len(scales) + 1) if len(scales) <= _MOST_SCALES else (1, len(scales))
     for subset in (subset for count in counts for subset in combinations(scales, count)):
         columns = np.isin(scale_of, subset)
@@ -120,10 +111,10 @@ def _scale_subsets(
             if isinstance(member.head, SVM)
             else heads.DictionaryClassifier(**settings_of(member.head))
         )
-        out_of_fold, held_out = head.fit(known[:, columns], train.labels, folds).held_out_, None
-        if validation.ids:
-            held_out = [head.class_scores(checked[:, columns])], validation.labels
+        out_of_fold, held_out = head.fit(known[:, columns], train.targets, folds).held_out_, None
+        if validation:
+            held_out = [head.class_scores(checked[:, columns])], validation.targets
         elif model.held_out and out_of_fold:
-            held_out = [out_of_fold.scores], train.labels[out_of_fold.rows]
+            held_out = [out_of_fold.scores], train.targets[out_of_fold.rows]
         metrics = _measure(model, {name: head.class_scores(unknown[:, columns])}, test, held_out)
         yield Ablation("scales", [f"{name} {scale}x{scale}" for scale in subset], metrics)

@@ -9,6 +9,7 @@ from typing import Any
 from cxrflow import locations
 from cxrflow.data import datasets
 from cxrflow.data.metadata import ImageMetadata
+from cxrflow.data.splits.seen import unseen_images
 from cxrflow.errors import CxrflowError
 from cxrflow.evaluation.audit.checks import Check
 from cxrflow.evaluation.audit.run import audit
@@ -59,11 +60,7 @@ def evaluate(
         tested = [held_out.own_test(job.store, rows[0]["model"], models[0][1])]
 
     # Labels, patients and columns can be corrected later, and then the audit must be redone.
-    asserted = [
-        (e["image_id"], e["findings"], e["patient_id"], e["columns"])
-        for entries in facts.entries.values()
-        for e in entries
-    ]
+    asserted = facts.asserted()
     names = [row["model"] for row in rows]
     inputs = fingerprint(
         _METHOD, names, dataset, outside, asdict(reporting), asserted, tested[0].ids
@@ -98,8 +95,9 @@ def _on_dataset(
     if len({model.classes for _, model in models}) > 1:
         listing = "; ".join(f"{row['model']} has {', '.join(m.classes)}" for row, m in models)
         raise CxrflowError(f"Only models with the same classes can be compared: {listing}.")
-    unseen = held_out.unseen_images(
-        job.store, dataset, models, reporting.map, reporting.same_patients
+    seen = [(row["dataset"], held_out.saved_fit(job.store, m).seen().ids) for row, m in models]
+    unseen = unseen_images(
+        job.store, dataset, seen, models[0][1].task, reporting.map, reporting.same_patients
     )
     facts.columns(reporting.by, unseen.ids)
     wanted = [step for _, model in models for step in model.stored_steps()]

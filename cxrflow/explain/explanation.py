@@ -9,18 +9,18 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
+from cxrflow.data.splits.seen import SavedFit
 from cxrflow.errors import CxrflowError
 from cxrflow.explain.handle import ImageHandle, stored_paths
 from cxrflow.explain.heat import heat_maps
-from cxrflow.explain.references import training_labels
 from cxrflow.graph.steps import Step
 from cxrflow.imaging.drawing import Picture, Tile, explanation_sheet
 from cxrflow.locations import Location, check_writable, is_file, replacing
-from cxrflow.models.held_out import seen_images
+from cxrflow.models.held_out import saved_fit
 from cxrflow.models.manifest import Manifest
 from cxrflow.models.recipes.spec import Dictionary
 from cxrflow.options import Execution
-from cxrflow.store import schemas
+from cxrflow.store.datasets import find_files, find_headers
 from cxrflow.store.directory import Store
 from cxrflow.store.models import find_model
 from cxrflow.store.neighbours import nearest
@@ -88,12 +88,13 @@ def explain(
     number = manifest.classes.index(explained)
     [heat] = heat_maps(store, manifest, pixels, [number], execution, [handle.image_id])
 
-    training = training_labels(store, manifest)
+    fit = saved_fit(store, manifest)
+    training = fit.labelled("train")
     kind: Kind = "atom" if coded else "neighbour"
     if coded:
         ranked = _atoms(manifest, coded, rows)
     else:
-        ranked = _neighbours(handle, manifest, rows, list(training))
+        ranked = _neighbours(handle, manifest, rows, training.ids.to_pylist())
     shown = list(islice(_with_pictures(store, ranked, kind, training, sizes), _SHOWN))
 
     result = Explanation(
@@ -109,7 +110,7 @@ def explain(
     notes = [f"Model {result.model}"]
     if manifest.temperature is None:
         notes.append("its confidence is not calibrated")
-    if any(image["image_id"] == handle.image_id for image in seen_images(store, manifest)):
+    if fit.seen().find([handle.image_id])["part"][0].is_valid:
         notes.append("it was trained on this image")
     if predicted["unfamiliar"]:
         notes.append("this image is unlike its training images")
@@ -134,7 +135,9 @@ def _destination(out: Location, handle: ImageHandle) -> str:
     if not str(out).lower().endswith(".png"):
         raise CxrflowError(f"An explanation is a PNG picture. End the name {out} in .png.")
     path = check_writable(out)
-    if is_file(path) and (handle.is_in(path) or handle.store[schemas.FILES].row(path=path)):
+    if is_file(path) and (
+        handle.is_in(path) or find_files(handle.store, [path], "path")[0][0].is_valid
+    ):
         raise CxrflowError(f"Writing {path} would replace a radiograph. Give --out another name.")
     return path
 
@@ -169,20 +172,22 @@ def _with_pictures(
     store: Store,
     ranked: list[tuple[str, float]],
     kind: Kind,
-    training: Mapping[str, str],
+    training: SavedFit,
     sizes: list[int],
 ) -> Iterator[tuple[Evidence, Picture]]:
     """Passes over an image that was erased, or whose picture is nowhere to be had."""
-    paths = stored_paths(store, [image_id for image_id, _ in ranked])
-    for image_id, weight in ranked:
-        if image_id not in training or not store[schemas.IMAGES].row(image_id=image_id):
+    ids = [image_id for image_id, _ in ranked]
+    paths, labels = stored_paths(store, ids), training.find(ids)["label"].to_pylist()
+    held = find_headers(store, ids, "image_id")["image_id"].to_pylist()
+    for (image_id, weight), label, stored in zip(ranked, labels, held, strict=True):
+        if label is None or stored is None:
             continue
         try:
             picture = ImageHandle(store, image_id).picture(sizes)
         except CxrflowError:
             continue
         path = min(paths.get(image_id, []), default=None)
-        yield Evidence(image_id, training[image_id], path, kind, weight), picture
+        yield Evidence(image_id, label, path, kind, weight), picture
 
 
 def _peak(heat: np.ndarray) -> tuple[float, float] | None:

@@ -8,11 +8,11 @@ from itertools import chain, islice, zip_longest
 import numpy as np
 from PIL import Image, ImageFilter
 
-from cxrflow.data.splits.saved import saved_fit
 from cxrflow.errors import CxrflowError
 from cxrflow.explain.handle import ImageHandle
+from cxrflow.models.held_out import saved_fit
 from cxrflow.models.manifest import Manifest
-from cxrflow.store import schemas
+from cxrflow.store.datasets import read_headers
 from cxrflow.store.directory import Store
 
 Pixels = Mapping[int, np.ndarray]
@@ -22,12 +22,6 @@ _COMPARED = 8
 _TRIED = 64
 """Images to look for, before concluding that the store has lost their pixels."""
 _BLUR = 1 / 16
-
-
-def training_labels(store: Store, manifest: Manifest) -> dict[str, str]:
-    """The label that the model learnt each training image with, where this store knows it."""
-    rows = saved_fit(store, manifest.split)
-    return {r["image_id"]: r["label"] for r in rows if r["part"] == "train" and r["label"]}
 
 
 def references(
@@ -43,11 +37,12 @@ def references(
     the store has none, as with an imported model, its other images stand in, and as a last
     resort a blurred copy of the image.
     """
-    training = training_labels(store, manifest)
-    by_class: dict[str, list[str]] = {name: [] for name in manifest.classes}
-    for image_id in sorted(training):  # Ids are hashes, so this is a fixed shuffle.
-        by_class[training[image_id]].append(image_id)
-    in_turn = list(islice(filter(None, chain(*zip_longest(*by_class.values()))), _TRIED))
+    training = saved_fit(store, manifest).labelled("train")
+    positives = manifest.task.positives(training.targets)
+    # Ids are hashes, so their order is a fixed shuffle.
+    by_class = [np.flatnonzero(column)[:_TRIED].tolist() for column in positives.T]
+    rows = [row for row in chain(*zip_longest(*by_class)) if row is not None][:_TRIED]
+    in_turn = {training.rows["image_id"][row].as_py(): positives[row] for row in rows}
 
     @cache
     def stored(image_id: str) -> Pixels | None:
@@ -64,7 +59,7 @@ def references(
     compared = []
     for number, (label, own_id) in enumerate(zip(labels, ids, strict=True)):
         chosen = (
-            usable((i for i in in_turn if training[i] != manifest.classes[label]), own_id)
+            usable((i for i in in_turn if not in_turn[i][label]), own_id)
             or usable(_any_images(store), own_id)
             or {number: _blurred(images[number])}
         )
@@ -74,7 +69,7 @@ def references(
 
 
 def _any_images(store: Store) -> list[str]:
-    ids = store[schemas.IMAGES].read(columns=["image_id"])["image_id"]
+    ids = read_headers(store, "image_id")["image_id"]
     return list(ids.sort()[:_TRIED].to_pylist())
 
 

@@ -5,15 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import pyarrow as pa
 from pydantic import BaseModel, ValidationError
 
 from cxrflow import locations
-from cxrflow.data.splits.saved import saved_fit
+from cxrflow.data.images import among
 from cxrflow.errors import CxrflowError
 from cxrflow.hashing import content_hash, fingerprint
+from cxrflow.models.held_out import saved_fit
 from cxrflow.models.manifest import Manifest
 from cxrflow.models.publishing import Published, Version, publish
-from cxrflow.store import schemas
+from cxrflow.store import splits
+from cxrflow.store.datasets import forgotten_ids
 from cxrflow.store.directory import Store
 from cxrflow.store.models import check_model_name, find_model
 
@@ -45,13 +48,14 @@ class Moved:
 def export_model(store: Store, reference: str, file: locations.Location) -> Moved:
     row, place = find_model(store, reference), locations.check_writable(file)
     model = Manifest.load(store, row["manifest"]).shareable()
+    fit = saved_fit(store, model).rows
     index = _Index(
         format=_FORMAT,
         name=row["name"],
         recipe=row["recipe"],
         manifest=model,
-        parts={image["image_id"]: image["part"] for image in saved_fit(store, model.split)},
-        needs_retraining=store[schemas.FORGOTTEN_SPLITS].row(split=model.split) is not None,
+        parts=dict(zip(fit["image_id"].to_pylist(), fit["part"].to_pylist(), strict=True)),
+        needs_retraining=splits.needs_retraining(store, model.split),
     )
     text = index.model_dump_json().encode()
     with locations.replacing(place) as out, zipfile.ZipFile(out, "w") as archive:
@@ -71,19 +75,14 @@ def import_model(
     with zipfile.ZipFile(file) as archive:
         for digest in model.artifacts():
             store.artifacts.put(archive.read(digest))
-    forgotten = set(store[schemas.FORGOTTEN].read()["image_id"].to_pylist())
-    key = {"split": split, "repeat": 0, "fold": 0}
-    store[schemas.SPLITS].insert(
-        [
-            key | {"image_id": i, "part": part}
-            for i, part in index.parts.items()
-            if i not in forgotten
-        ]
+    ids, parts = (
+        pa.array(column, pa.string()) for column in (index.parts.keys(), index.parts.values())
     )
-    if index.needs_retraining or any(
-        index.parts.get(image, "test") != "test" for image in forgotten
-    ):
-        store[schemas.FORGOTTEN_SPLITS].insert([{"split": split}])
+    forgotten = among(ids, forgotten_ids(store))
+    fit = pa.table({"image_id": ids, "part": parts}).filter(~forgotten)
+    splits.add_split(store, split, {(0, 0): fit}, None)
+    if index.needs_retraining or set(parts.filter(forgotten).to_pylist()) - {"test"}:
+        splits.mark_for_retraining(store, {split})
     columns = {"recipe": index.recipe, "training_key": fingerprint(model.save(store))}
     return publish(store, name or index.name, Version(model, columns | {"run_id": run_id}))
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cxrflow.data import datasets
-from cxrflow.data.sources.files import ImageFiles, Source, identify
+from cxrflow.data.images import ImageSet
+from cxrflow.data.sources.files import Source, identify
 from cxrflow.errors import CxrflowError
 from cxrflow.graph import steps
 from cxrflow.graph.compute import compute
@@ -46,7 +47,7 @@ def extract(job: Job, images: Source | str, backbones: Sequence[str]) -> Extract
     if isinstance(images, Source):
         files = identify(job, images)
     else:
-        files = ImageFiles.of_rows(datasets.read_entries(job.store, images))
+        files = datasets.read_dataset(job.store, images)
     known = job.store[schemas.FEATURE_SETS].read().to_pylist()
     job.store[schemas.FEATURE_SETS].upsert([row for row in rows if row not in known])
     _, counts = compute_files(job, files, wanted, "Extracting")
@@ -56,13 +57,13 @@ def extract(job: Job, images: Source | str, backbones: Sequence[str]) -> Extract
 
 
 def compute_files(
-    job: Job, files: ImageFiles, wanted: Sequence[Step], title: str
-) -> tuple[ImageFiles, Counts]:
+    job: Job, files: ImageSet, wanted: Sequence[Step], title: str
+) -> tuple[ImageSet, Counts]:
     """Compute ``wanted`` for some files; returns them with their refusals, and the counts."""
-    paths = files.by_id()
+    paths = files.paths()
     work = compute(job, paths, wanted, title)
-    files = files.after(work)
-    computed, refused = len(work.computed), files.refused()
+    files = files.refusing(work.refused)
+    computed, refused = len(work.computed), files.refusals()
     cached = len(paths) - computed - len(work.refused)
     job.outcome.update(computed=computed, cached=cached, refused=len(refused))
     return files, Counts(computed, cached, len(refused), files.skipped, refused)

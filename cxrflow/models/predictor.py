@@ -11,20 +11,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cxrflow import locations
-from cxrflow.data.sources.files import ImageFiles, file_row
+from cxrflow.data.images import ImageSet
+from cxrflow.data.sources.files import file_row
+from cxrflow.data.splits.seen import SavedFit
 from cxrflow.engine.contract import Slot, Stage
 from cxrflow.engine.inline import InlineEngine
 from cxrflow.errors import CxrflowError
 from cxrflow.graph import steps
-from cxrflow.graph.compute import BATCH_IMAGES, Work
+from cxrflow.graph.compute import BATCH_IMAGES
 from cxrflow.graph.stage import StagePlan, outcomes, work_batch
 from cxrflow.graph.threads import single_threaded
 from cxrflow.hardware import usable_cores
 from cxrflow.imaging.formats import MAX_FILE_BYTES
 from cxrflow.locations import Location
+from cxrflow.models.held_out import saved_fit
 from cxrflow.models.manifest import Manifest, settings_of
 from cxrflow.models.recipes.spec import Dictionary
-from cxrflow.models.score import parts_of, score_table
+from cxrflow.models.score import score_table
 from cxrflow.options import Execution
 from cxrflow.store.directory import Store
 from cxrflow.store.models import find_model
@@ -46,9 +49,9 @@ class Model:
     def predict(self, paths: Location | Sequence[Location]) -> pa.Table:
         """The columns that ``score`` writes, a row for each path in order. Nothing is stored."""
         listed = [paths] if isinstance(paths, str | os.PathLike) else paths
-        files = ImageFiles.of_rows([_identify(path) for path in listed])
-        by_id, final = files.by_id(), self._steps[-1]
-        work = work_batch(list(by_id), list(by_id.values()), self._steps)
+        files = ImageSet.of([_identify(path) for path in listed])
+        by_id, final = files.paths(), self._steps[-1]
+        work = work_batch(*by_id.to_pydict().values(), self._steps)
         size = max(1, min(BATCH_IMAGES, -(-len(work) // usable_cores())))
         batches = [work.slice(start, size) for start in range(0, len(work), size)]
         engine = InlineEngine(self._execution.device)
@@ -57,10 +60,10 @@ class Model:
 
         made = [rows[final.name].cast(final.table.schema) for rows in results if final.name in rows]
         predicted = pa.concat_tables([final.table.schema.empty_table(), *made])
-        order = pc.index_in(files.rows["image_id"], predicted["image_id"].combine_chunks())
+        order = pc.index_in(files["image_id"], predicted["image_id"].combine_chunks())
         refused = {image: error for rows in results for image, error in outcomes(rows) if error}
-        files = files.after(Work([], refused))
-        return score_table(self._row, files, predicted.take(order), self._parts)
+        files = files.refusing(refused)
+        return score_table(self._row, files, predicted.take(order), self._fit)
 
     def dense_codes(self, member: str, ids: Sequence[str]) -> tuple[list[str], np.ndarray]:
         """The image behind each atom, and the ridge codes (len(ids), atoms) of scored images."""
@@ -94,8 +97,8 @@ class Model:
         return plan(Slot(gpu=self._execution.device != "cpu", cores=usable_cores()))
 
     @cached_property
-    def _parts(self) -> pa.Table:
-        return parts_of(self._store, self._row)
+    def _fit(self) -> SavedFit:
+        return saved_fit(self._store, self.manifest)
 
 
 def _identify(location: Location) -> dict[str, Any]:

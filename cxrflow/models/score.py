@@ -6,13 +6,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cxrflow.data.sources.files import ImageFiles, Source, identify
+from cxrflow.data.images import ImageSet
+from cxrflow.data.images import counts as count_values
+from cxrflow.data.sources.files import Source, identify
+from cxrflow.data.splits.seen import SavedFit
 from cxrflow.graph.job import Job
 from cxrflow.models.extract import Counts, compute_files
+from cxrflow.models.held_out import saved_fit
 from cxrflow.models.manifest import Manifest
-from cxrflow.store import schemas
-from cxrflow.store.directory import Store
-from cxrflow.store.models import in_saved_fit, parts_among
 from cxrflow.tabular import write_table
 
 PREDICTED = ["label", "confidence", "probabilities", "unfamiliar"]
@@ -33,14 +34,12 @@ class ScoreResult(Counts):
 def score(job: Job, source: Source, row: dict[str, Any], out: str | None) -> ScoreResult:
     model = Manifest.load(job.store, row["manifest"])
     files, counts = compute_files(job, identify(job, source), model.stored_steps(), "Scoring")
-    predicted = job.store[model.predictions().table].find(files.rows["image_id"], PREDICTED)
-    table = score_table(row, files, predicted, parts_of(job.store, row))
+    predicted = job.store[model.predictions().table].find(files["image_id"], PREDICTED)
+    table = score_table(row, files, predicted, saved_fit(job.store, model))
     if out is not None:
         write_table(table, out)
     job.outcome.update(model=row["model"])
-    labels = {
-        count["values"]: count["counts"] for count in table["label"].value_counts().to_pylist()
-    }
+    labels = count_values(table["label"])
     return ScoreResult(
         **vars(counts),
         model=row["model"],
@@ -51,23 +50,15 @@ def score(job: Job, source: Source, row: dict[str, Any], out: str | None) -> Sco
     )
 
 
-def parts_of(store: Store, row: dict[str, Any]) -> pa.Table:
-    """image_id and part for the images in a model's own split."""
-    return (
-        store[schemas.SPLITS]
-        .read(in_saved_fit(row["split"]), ["image_id", "part"])
-        .combine_chunks()
-    )
-
-
 def score_table(
-    row: dict[str, Any], files: ImageFiles, predicted: pa.Table, parts: pa.Table
+    row: dict[str, Any], files: ImageSet, predicted: pa.Table, fit: SavedFit
 ) -> pa.Table:
     """A row for every file; ``predicted`` runs parallel to ``files``, null where refused."""
-    ids = files.rows["image_id"]
+    ids = files["image_id"]
+    parts = fit.find(ids)["part"].fill_null("new")
     return pa.table(
         {
-            "path": files.rows["path"],
+            "path": files["path"],
             "image_id": ids,
             "model": pa.repeat(row["model"], len(ids)),
             "label": predicted["label"],
@@ -76,8 +67,8 @@ def score_table(
                 f"p_{name}": pc.list_element(predicted["probabilities"], index)
                 for index, name in enumerate(row["classes"])
             },
-            "part": pc.if_else(predicted["label"].is_valid(), parts_among(parts, ids), None),
-            "error": files.rows["error"],
+            "part": pc.if_else(predicted["label"].is_valid(), parts, None),
+            "error": files["error"],
             "unfamiliar": predicted["unfamiliar"],
         }
     )

@@ -36,7 +36,7 @@ def set_threshold(
 
     def predict(final: Manifest) -> None:
         if row["dataset"] is not None:  # An imported model has no images here.
-            paths = datasets.paths_by_id(datasets.read_entries(store, row["dataset"]))
+            paths = datasets.read_dataset(store, row["dataset"]).paths()
             compute(job, paths, final.stored_steps(), "Predicting")
 
     version = Version(model, row).at(point)

@@ -1,18 +1,22 @@
 """Train a recipe on a dataset under a protocol, and publish the first fit as a model."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from cxrflow import __version__
 from cxrflow.data import datasets
-from cxrflow.data.ingest import IngestResult, Preview
+from cxrflow.data.images import among
+from cxrflow.data.ingest import IngestResult, Scan
+from cxrflow.data.splits.given import PARTS
 from cxrflow.data.splits.planning import Fit
-from cxrflow.data.splits.saved import PARTS, Split, make_split, try_split
+from cxrflow.data.splits.saved import Split, make_split, try_split
 from cxrflow.evaluation.audit.checks import Check
 from cxrflow.evaluation.evaluate import evaluate
 from cxrflow.graph import steps
@@ -58,18 +62,22 @@ class TrainResult:
     ingest: IngestResult | None = None
 
 
-def preview(job: Job, resolved: ResolvedRecipe, protocol: SplitConfig) -> Preview:
-    """For a dataset about to be ingested: fail early, and cache training sizes from its decode."""
+def preview(
+    job: Job, resolved: ResolvedRecipe, protocol: SplitConfig
+) -> Callable[[Scan], list[steps.Step]]:
+    return partial(preview_scan, job, resolved, protocol)
 
-    def look(dataset: str, entries: list[dict[str, Any]]) -> list[steps.Step]:
-        members, share = datasets.as_members(entries), resolved.recipe.validation_share
-        cohort = try_split(job.store, dataset, members, protocol, share)
-        # When only some images will be trained on, caching all could cost far more than it saves.
-        partial = protocol.max_per_class or len(cohort.left_out) > len(cohort.ids) // 10
-        sizes = set() if partial else set(resolved.sizes.values()) - {steps.KEPT_SIZE}
-        return [steps.pixels(size) for size in sorted(sizes)]
 
-    return look
+def preview_scan(
+    job: Job, resolved: ResolvedRecipe, protocol: SplitConfig, scan: Scan
+) -> list[steps.Step]:
+    """Fail early if the dataset cannot be split; else, the sizes to cache from its decode."""
+    share = resolved.recipe.validation_share
+    cohort = try_split(job.store, scan.dataset, scan.images, protocol, share)
+    # When only some images will be trained on, caching all could cost far more than it saves.
+    capped = protocol.max_per_class or len(cohort.left_out) > len(cohort.ids) // 10
+    sizes = set() if capped else set(resolved.sizes.values()) - {steps.KEPT_SIZE}
+    return [steps.pixels(size) for size in sorted(sizes)]
 
 
 def train(
@@ -81,11 +89,9 @@ def train(
     reporting: Reporting,
 ) -> TrainResult:
     store, recipe = job.store, resolved.recipe
-    entries = datasets.read_entries(store, dataset)
-    paths, members = datasets.paths_by_id(entries), datasets.as_members(entries)
-    split = make_split(
-        store, dataset, members, protocol, recipe.validation_share, resolved.inherited
-    )
+    files = datasets.read_dataset(store, dataset)
+    paths = files.paths()
+    split = make_split(store, dataset, files, protocol, recipe.validation_share, resolved.inherited)
     key = fingerprint(
         dataset, resolved.settings(), split.name(), protocol.seed, PREPROCESSING_VERSION
     )
@@ -132,21 +138,23 @@ def _fit_model(
     job: Job,
     resolved: ResolvedRecipe,
     split: Split,
-    paths: Mapping[str, str],
+    paths: pa.Table,
     protocol: SplitConfig,
 ) -> tuple[Manifest, list[dict[str, Any]]]:
     """Run every fit and store what the first one made. Gives the model and its ``trainings``."""
     recipe, fits = resolved.recipe, split.plan.fits
     trainings = [_trainings(job, resolved, split, fit, protocol.seed) for fit in fits]
     if recipe.fine_tuned:
-        used = {image: paths[image] for fit in fits for image in split.ids_in(fit)}
+        rows = np.concatenate([getattr(fit, part) for fit in fits for part in PARTS])
+        used = paths.filter(among(paths["image_id"], split.cohort.ids.take(np.unique(rows))))
         sizes = [steps.pixels(size) for size in resolved.sizes.values()]
         compute_all(job, used, sizes, "Decoding")
         fine_tune(job, [training for of_fit in trainings for training in of_fit.values()])
 
     outcomes, records = [], []
+    by_id = dict(zip(*paths.to_pydict().values(), strict=True))
     for number, (fit, tuned) in enumerate(zip(fits, trainings, strict=True), 1):
-        fitting = Fitting(job, recipe, split, fit, paths, protocol.seed, saved=number == 1)
+        fitting = Fitting(job, recipe, split, fit, by_id, protocol.seed, saved=number == 1)
         outcomes.append(fitting.run(_networks(job, resolved, tuned)))
         records.append(_record(split, fit, outcomes[-1]))
         if len(fits) > 1:

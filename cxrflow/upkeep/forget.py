@@ -2,14 +2,16 @@
 
 from dataclasses import asdict, dataclass, replace
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from cxrflow import locations
-from cxrflow.data import datasets
+from cxrflow.data.splits.seen import copies_of
 from cxrflow.errors import CxrflowError
+from cxrflow.store import datasets as stored
 from cxrflow.store import schemas
 from cxrflow.store.directory import Store
-from cxrflow.store.tables.table import matching
+from cxrflow.store.splits import mark_for_retraining, splits_trained_on
 from cxrflow.upkeep.browse import resolve_image
 from cxrflow.upkeep.cleanup import drop_images, making_room, purge_store, reports_showing
 from cxrflow.upkeep.mentions import erase_mentions
@@ -57,21 +59,18 @@ def plan_erasure(store: Store, whom: Whom) -> Erasure:
     if whom.patient is not None:
         ids = images_of(store, whom.patient, whom.dataset, whom.issuer)
     ids = _with_copies(store, ids)
-    entries = [
-        row
-        for spec in (schemas.ENTRIES, schemas.UNLISTED)
-        for row in rows_of(store, spec, ids, "dataset", "path", "patient_id")
-    ]
-    headers = rows_of(store, schemas.IMAGES, ids, "patient_id")
+    listed = stored.read_entries(store, None, "image_id", "dataset", "path", "patient_id")
+    entries = rows_of(listed, ids) + rows_of(stored.read_unlisted(store), ids)
+    headers = stored.find_headers(store, sorted(ids), "patient_id").to_pylist()
     named = {row["patient_id"] for row in entries + headers} | {whom.patient}
     holders = {row["dataset"] for row in entries} - {""}
-    remaining = store[schemas.ENTRIES].read(~pc.field("image_id").isin(sorted(ids)), ["patient_id"])
-    refused = store[schemas.UNLISTED].read(matching(image_id="")).to_pylist()
+    remaining = listed.filter(~pc.field("image_id").isin(sorted(ids)))
+    refused = stored.read_unlisted(store, image_id="").to_pylist()
     entries += [r for r in refused if r["patient_id"] == whom.patient and r["dataset"] in holders]
-    splits = _trained_splits(store, ids)
+    splits = splits_trained_on(store, pa.array(ids))
     return Erasure(
         images=sorted(ids),
-        paths=sorted({row["path"] for row in entries + rows_of(store, schemas.FILES, ids, "path")}),
+        paths=sorted({row["path"] for row in entries + rows_of(stored.read_files(store), ids)}),
         datasets=sorted(holders),
         patients=sorted(filter(None, named - set(remaining["patient_id"].unique().to_pylist()))),
         models_to_retrain=[m["model"] for m in store.rows(schemas.MODELS) if m["split"] in splits],
@@ -102,66 +101,39 @@ def finish_erasure(store: Store) -> Erasure | None:
 
 def purge_forgotten(store: Store) -> None:
     """Purge the store, with any row that is still there of an image forgotten before."""
-    forgotten = set(store[schemas.FORGOTTEN].read()["image_id"].to_pylist())
-    store[schemas.FORGOTTEN_SPLITS].insert(
-        [{"split": s} for s in _trained_splits(store, forgotten)]
-    )
-    drop_images(store, forgotten)
+    forgotten = stored.forgotten_ids(store)
+    mark_for_retraining(store, splits_trained_on(store, forgotten))
+    drop_images(store, set(forgotten.to_pylist()))
     purge_store(store)
 
 
 def _erase(store: Store, erasure: Erasure) -> None:
-    store[schemas.FORGOTTEN].insert([{"image_id": image} for image in erasure.images])
+    stored.bar_images(store, erasure.images)
     for path in erasure.paths:
         if path.startswith(f"{store.root}/"):  # The demo keeps its pictures in the store.
             locations.remove(path)
     # A path may hold someone else's image by now.
-    reused = store[schemas.FILES].find(erasure.paths, ["image_id"])["image_id"].to_pylist()
+    reused = stored.find_files(store, erasure.paths, "image_id")["image_id"].to_pylist()
     paths = [p for p, i in zip(erasure.paths, reused, strict=True) if not i or i in erasure.images]
     erase_mentions(store, erasure.images, paths, erasure.patients, erasure.datasets)
-    _drop_emptied_sources(store, erasure)
+    # A source of only these images may be named after their patient.
+    stored.drop_emptied_sources(store, erasure.datasets, erasure.images)
     purge_forgotten(store)
 
 
 def _resolve(store: Store, image: str) -> str:
     """A forgotten id is accepted, and so is the path of a file that the store no longer lists."""
-    if store[schemas.FORGOTTEN].row(image_id=image):
+    if image in stored.forgotten_ids(store).to_pylist():
         return image
     try:
         return resolve_image(store, image)
     except CxrflowError:
-        past = store[schemas.UNLISTED].row(path=locations.absolute(image))
-        if past is None or not past["image_id"]:
+        past = stored.read_unlisted(store, path=locations.absolute(image))["image_id"].to_pylist()
+        if not past or not past[0]:
             raise
-        return str(past["image_id"])
+        return str(past[0])
 
 
 def _with_copies(store: Store, ids: set[str]) -> set[str]:
-    stored = store[schemas.IMAGES].read(columns=["image_id"])["image_id"].to_pylist()
-    picture = datasets.pictures_among(store, {*stored, *ids})
-    chosen = {picture[image] for image in ids}
-    return {image for image, number in picture.items() if number in chosen}
-
-
-def _trained_splits(store: Store, ids: set[str]) -> set[str]:
-    rows = rows_of(store, schemas.SPLITS, ids, "split", "repeat", "fold", "part") if ids else []
-    return {r["split"] for r in rows if r["part"] != "test" and r["repeat"] == r["fold"] == 0}
-
-
-def _drop_emptied_sources(store: Store, erasure: Erasure) -> None:
-    """A source of only these images may be named after their patient."""
-    others = ~pc.field("image_id").isin(erasure.images)
-    kept = store[schemas.ENTRIES].read(others, ["dataset", "path"])
-    for dataset in erasure.datasets:
-        paths, left = kept.filter(matching(dataset=dataset))["path"], []
-        for source in store[schemas.SOURCES].read(matching(dataset=dataset))["source"].to_pylist():
-            if pc.any(pc.starts_with(paths, source)).as_py():
-                left.append(source)
-            else:
-                for spec in (schemas.UNMATCHED, schemas.SOURCES):
-                    store[spec].delete(matching(dataset=dataset, source=source))
-        row = store[schemas.DATASETS].row(dataset=dataset)
-        if row is not None and left and row["source"] not in left:
-            store[schemas.DATASETS].upsert([row | {"source": left[0]}])
-        elif not left:
-            store[schemas.DATASETS].delete(matching(dataset=dataset))
+    held = stored.read_headers(store, "image_id")["image_id"].combine_chunks()
+    return ids | set(held.filter(copies_of(store, pa.array(ids, pa.string()), held)).to_pylist())

@@ -1,6 +1,5 @@
 """Whose each image is: known for as long as the image is held, even once its file is gone."""
 
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -9,27 +8,11 @@ import pyarrow.compute as pc
 from cxrflow.data import datasets
 from cxrflow.data.patients import well_known_patient
 from cxrflow.errors import CxrflowError
-from cxrflow.store import schemas
+from cxrflow.store import datasets as stored
 from cxrflow.store.directory import Store
-from cxrflow.store.schemas import TableSpec
-from cxrflow.store.tables.table import matching
 
 
-def remember(store: Store, rows: Iterable[Mapping[str, Any]]) -> None:
-    """Keep what rows of ``entries`` or ``files`` say of an image, before they go."""
-    kept = [
-        {"dataset": "", "patient_id": well_known_patient(row["path"]), **row}
-        | {"image_id": row["image_id"] or ""}
-        for row in rows
-        if row["image_id"] or row.get("patient_id")
-    ]
-    if kept:
-        store[schemas.UNLISTED].upsert(kept)
-        store[schemas.UNLISTED].tidy()
-
-
-def rows_of(store: Store, spec: TableSpec, ids: set[str], *columns: str) -> list[dict[str, Any]]:
-    rows = store[spec].read(columns=["image_id", *columns])
+def rows_of(rows: pa.Table, ids: set[str]) -> list[dict[str, Any]]:
     return list(rows.filter(pc.is_in(rows["image_id"], pa.array(ids, pa.string()))).to_pylist())
 
 
@@ -37,12 +20,13 @@ def images_of(store: Store, patient: str, dataset: str | None, issuer: str | Non
     """A patient's images, by the datasets' entries, past ones too, headers and file names."""
     if dataset is not None:
         datasets.require_dataset(store, dataset)
-    current = store[schemas.ENTRIES].read(columns=["dataset", "image_id", "patient_id"])
+    current = stored.read_entries(store, None, "dataset", "image_id", "patient_id")
     named = current.filter(current["patient_id"].is_valid()).drop_columns("patient_id")
-    past = store[schemas.UNLISTED].read(matching(patient_id=patient), named.column_names)
+    unlisted, theirs = stored.read_unlisted(store), pc.field("patient_id") == patient
+    past = unlisted.filter(theirs).select(named.column_names)
     # An entry that names a patient now outranks what the same dataset said before.
     past = past.join(named, named.column_names, join_type="left anti").to_pylist()
-    entries = current.filter(matching(patient_id=patient)).to_pylist()
+    entries = current.filter(theirs).to_pylist()
     entries += [row for row in past if row["dataset"]]
     holders = sorted({entry["dataset"] for entry in entries})
     if dataset is None and len(holders) > 1:
@@ -54,9 +38,9 @@ def images_of(store: Store, patient: str, dataset: str | None, issuer: str | Non
 
     # Images that were only scored or extracted are in no dataset, but can still name a patient.
     listed = set(current["image_id"].to_pylist())
-    listed |= set(store[schemas.UNLISTED].read(~matching(dataset=""))["image_id"].to_pylist())
-    headers = store[schemas.IMAGES].read(matching(patient_id=patient), ["image_id"]).to_pylist()
-    files = store[schemas.FILES].read(columns=["path", "image_id"]).to_pylist()
+    listed |= set(unlisted.filter(pc.field("dataset") != "")["image_id"].to_pylist())
+    headers = stored.read_headers(store, "image_id", patient_id=patient).to_pylist()
+    files = stored.read_files(store).select(["path", "image_id"]).to_pylist()
     files = [file for file in files if well_known_patient(file["path"]) == patient]
     files += [row for row in past if not row["dataset"]]
     ids |= {row["image_id"] for row in headers + files} - listed
@@ -69,8 +53,8 @@ def images_of(store: Store, patient: str, dataset: str | None, issuer: str | Non
 
 
 def _under_issuer(store: Store, ids: set[str], patient: str, issuer: str | None) -> set[str]:
-    rows = rows_of(store, schemas.IMAGES, ids, "patient_id", "issuer")
-    issuers = {row["image_id"]: row["issuer"] for row in rows if row["patient_id"] == patient}
+    rows = stored.read_headers(store, "image_id", "issuer", patient_id=patient).to_pylist()
+    issuers = {row["image_id"]: row["issuer"] for row in rows if row["image_id"] in ids}
     if issuer is not None:
         return {image for image in ids if (issuers.get(image) or "") == issuer}
     if len(names := sorted(set(filter(None, issuers.values())))) > 1:

@@ -3,9 +3,8 @@ import shutil
 import pytest
 from PIL import Image
 
-from cxrflow.data.metadata import ImageMetadata
+from cxrflow.data.metadata import CONFLICTING, ImageMetadata
 from cxrflow.data.phantoms import draw_phantom
-from cxrflow.evaluation.statistics.columns import CONFLICTING
 
 
 @pytest.fixture
@@ -27,13 +26,13 @@ def twins(trained, tmp_path):
 
 def test_identical_files_pool_their_table_rows(twins):
     facts = ImageMetadata.of(twins.store, "twins")
-    ids = list(facts.entries)
+    ids = facts.files.ids.to_pylist()
     fields = facts.fields(ids)
     assert dict(zip(fields["age"], fields["site"], strict=True)) == {
         "30": CONFLICTING,
         **{str(age): "north" for age in range(31, 42)},
     }
-    assert {path.rsplit("/", 1)[1][0] for path in facts.paths(ids).values()} == {"b"}
+    assert {path.rsplit("/", 1)[1][0] for path in facts.paths(ids)["path"].to_pylist()} == {"b"}
 
 
 def test_subgroups_follow_a_correction_to_any_of_the_identical_files(twins, tmp_path):

@@ -1,10 +1,14 @@
 """Give each image its findings, patient and part, from folders, a table and split lists."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import pyarrow as pa
+
 from cxrflow.data import patients
+from cxrflow.data.images import ImageSet
 from cxrflow.data.labels.columns import Named
 from cxrflow.data.labels.folders import read_folders
 from cxrflow.data.labels.matching import FileIndex
@@ -28,24 +32,25 @@ class LabelOptions:
     test_list: Path | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """What is asserted about one image. `columns` is empty if the table has no row for it."""
-
-    path: str
-    findings: tuple[str, ...]
-    patient_id: str | None
-    part: Part | None
-    columns: dict[str, str | None]
-
-
 @dataclass(frozen=True)
 class Labelling:
-    """An entry for each image, the table's names that fit no image, and the paths it lacks."""
+    """What is asserted of each file, the table's names that fit no file, and its other columns."""
 
-    entries: list[Entry]
-    rows_without_file: list[str]
-    files_without_row: list[str]
+    files: ImageSet
+    """With only the patient ids that the table or the pattern gives."""
+    rows_without_file: pa.Array
+    files_without_row: pa.Array
+    columns: list[str]
+
+    def identified(self, header_patients: Sequence[str | None] = ()) -> ImageSet:
+        """The files, with further patient ids from each one's DICOM header or else its path."""
+        sources = [
+            self.files["patient_id"].to_pylist(),
+            list(map(patients.header_patient, header_patients)),
+            list(map(patients.well_known_patient, self.files["path"].to_pylist())),
+        ]
+        ids = patients.reconcile([sources[0], *filter(any, sources[1:])])
+        return self.files.with_columns(patient_id=pa.array(ids, pa.string()))
 
 
 class Labeller:
@@ -67,10 +72,9 @@ class Labeller:
             if not names:
                 raise CxrflowError(f"{path} is empty. --{part}-list needs one file name a line.")
 
-    def label(
-        self, root: str, paths: Sequence[str], header_patients: Mapping[str, str]
-    ) -> Labelling:
-        """Label the images at `paths`, all under `root`, given their DICOM patient ids by path."""
+    def label(self, root: str, files: ImageSet) -> Labelling:
+        """Label files that all lie under `root`."""
+        paths = files["path"].to_pylist()
         start = len(root.rstrip("/")) + 1
         relative = [path[start:] for path in paths]
         records: dict[int, Record] = {}
@@ -82,28 +86,30 @@ class Labeller:
             listed = self._match_lists(index)
         rows = [records.get(file) for file in range(len(paths))]
 
-        sources: list[list[str | None]] = [
-            [row.patient if row else None for row in rows],
-            [patients.header_patient(header_patients.get(path)) for path in paths],
-            [patients.well_known_patient(path) for path in paths],
-        ]
+        sources = [[row.patient if row else None for row in rows]]
         if self._pattern:
             sources.insert(0, patients.pattern_patients(self._pattern, relative))
-        patient_ids = patients.reconcile(sources)
 
         others = self._table.others if self._table else {}
-        entries = []
+        findings, parts, columns = [], [], []
         for file, (folder_class, folder_part) in enumerate(read_folders(relative)):
             row = rows[file]
             if self._table and self._table.has_labels:
-                findings = row.findings if row else ()
+                findings.append(row.findings if row else ())
             else:
-                findings = (folder_class,) if folder_class else ()
-            part = listed.get(file) or (row and row.part) or folder_part
-            columns = {name: row.cells[at] or None for name, at in others.items()} if row else {}
-            entries.append(Entry(paths[file], findings, patient_ids[file], part, columns))
+                findings.append((folder_class,) if folder_class else ())
+            parts.append(listed.get(file) or (row and row.part) or folder_part)
+            cells = {name: row.cells[at] or None for name, at in others.items()} if row else {}
+            columns.append(json.dumps(cells) if cells else None)
+        labelled = files.with_columns(
+            findings=pa.array(findings, pa.list_(pa.string())),
+            patient_id=pa.array(patients.reconcile(sources), pa.string()),
+            part=pa.array(parts, pa.string()),
+            columns=pa.array(columns, pa.string()),
+        )
         missing = [path for file, path in enumerate(paths) if self._table and file not in records]
-        return Labelling(entries, rows_without_file, missing)
+        fileless, rowless = (pa.array(names, pa.string()) for names in (rows_without_file, missing))
+        return Labelling(labelled, fileless, rowless, list(others) if records else [])
 
     def _match_table(self, index: FileIndex) -> tuple[dict[int, Record], list[str]]:
         """The record of each file that has one, and the names of the rows left over."""

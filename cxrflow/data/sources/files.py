@@ -1,33 +1,32 @@
 """From a source to image ids, reading only the files that changed since the store last saw them."""
 
 import os
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from cxrflow import locations
+from cxrflow.data.images import ImageSet, among, look_up, mapped
+from cxrflow.data.patients import well_known_patient
 from cxrflow.data.sources.walk import Listing, find_files
 from cxrflow.errors import CxrflowError
-from cxrflow.graph.compute import Work
 from cxrflow.graph.job import Job
 from cxrflow.hardware import usable_cores
 from cxrflow.hashing import content_hash
 from cxrflow.imaging.formats import HEAD_BYTES, is_image
 from cxrflow.imaging.refusals import RefusedImage, check_file_size
+from cxrflow.store import datasets as stored
 from cxrflow.store.directory import Store
-from cxrflow.store.schemas import FILES, FORGOTTEN
-from cxrflow.upkeep.owners import remember
 
 _FILES_PER_COMMIT = 20_000
 _FILES_PER_TASK = 32
 _REMOTE_READERS, _FIRST_READ = 32, 4 << 20
 FORGOTTEN_ERROR = "forgotten: this image was erased from the store, and is kept out of it"
-_COLUMNS = ["path", "image_id", "error"]
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,8 @@ class Source:
             single = listing.root != place
         else:
             listing, single = find_files(Path(place)), Path(place).is_file()
-        found = cls(listing.paths[0] if single and listing.paths else listing.root, listing)
-        if not listing.paths and not listing.unreadable:
+        found = cls(listing.paths[0] if single and len(listing.files) else listing.root, listing)
+        if not len(listing.files) and not listing.unreadable:
             raise found.has_no_images()
         return found
 
@@ -58,9 +57,10 @@ class Source:
             "BMP or DICOM files; unpack archives first."
         )
 
-    def is_unreadable(self, path: str) -> bool:
-        """Whether the walk could not tell if a file is there, as under a folder it cannot list."""
-        return any(f"{path}/".startswith(f"{place}/") for place, _ in self.listing.unreadable)
+    def hides(self, paths: pa.ChunkedArray) -> np.ndarray:
+        """Where the walk could not tell if a file is there, as under a folder it cannot list."""
+        places = tuple(f"{place}/" for place, _ in self.listing.unreadable)
+        return np.array([f"{path}/".startswith(places) for path in paths.to_pylist()], bool)
 
     @property
     def holds(self) -> pc.Expression:
@@ -70,104 +70,63 @@ class Source:
         return inside if self.path == self.listing.root else path == self.path
 
 
-@dataclass(frozen=True)
-class ImageFiles:
-    rows: pa.Table
-    """path, image_id and error for each image file, by path."""
-    skipped: int
+def identify(job: Job, source: Source) -> ImageSet:
+    """Bring the store's files up to date for one source. Gives its image files, by path."""
+    store, listing, listed = job.store, source.listing, source.listing.files
+    known = stored.read_files(store, source.holds)
+    before = look_up(known, "path", listed["path"])
+    same_size, same_stamp = (pc.equal(before[name], listed[name]) for name in ("size", "stamp"))
+    unchanged = pc.and_(same_size, same_stamp).fill_null(False)
 
-    @classmethod
-    def of_rows(cls, rows: list[dict[str, Any]]) -> "ImageFiles":
-        return cls(pa.Table.from_pylist(rows, FILES.schema).select(_COLUMNS), 0)
-
-    def by_id(self) -> dict[str, str]:
-        """A path for each distinct image that is not known to be refused."""
-        good = self.rows.filter(self.rows["error"].is_null())
-        return dict(zip(good["image_id"].to_pylist(), good["path"].to_pylist(), strict=True))
-
-    def refused(self) -> list[dict[str, str]]:
-        return self.rows.filter(self.rows["error"].is_valid()).select(["path", "error"]).to_pylist()
-
-    def after(self, work: Work) -> "ImageFiles":
-        """The same files, with the decoder's refusals among the errors."""
-        refused = pc.index_in(self.rows["image_id"], pa.array(list(work.refused), pa.string()))
-        causes = pa.array(list(work.refused.values()), pa.string()).take(refused)
-        errors = pc.coalesce(self.rows["error"], causes)
-        return ImageFiles(self.rows.set_column(2, "error", errors), self.skipped)
-
-
-def identify(job: Job, source: Source) -> ImageFiles:
-    """Bring the ``files`` table up to date for one source."""
-    listing, table = source.listing, job.store[FILES]
-    paths = pa.array(listing.paths, pa.string())
-    stored = table.read(source.holds)
-    before = stored.take(pc.index_in(paths, stored["path"].combine_chunks()))
-    unchanged = pc.and_(
-        pc.equal(before["size"], pa.array(listing.sizes, pa.int64())),
-        pc.equal(before["stamp"], pa.array(listing.stamps, pa.int64())),
-    ).fill_null(False)
-
-    changed = pc.indices_nonzero(pc.invert(unchanged)).to_pylist()
+    changed = listed.filter(pc.invert(unchanged))
     unreadable = [{"path": path, "error": f"unreadable: {why}"} for path, why in listing.unreadable]
-    parts = [before.filter(unchanged), pa.Table.from_pylist(unreadable, FILES.schema)]
-    _record(job.store, parts[1], stored)
+    parts = [before.filter(unchanged), pa.Table.from_pylist(unreadable, stored.FILE_SCHEMA)]
+    _record(store, known, parts[1], listed["path"][:0])
     with ThreadPoolExecutor(
         _REMOTE_READERS if locations.is_remote(source.path) else 2 * usable_cores()
     ) as threads:
         for start in range(0, len(changed), _FILES_PER_COMMIT):
-            chosen = changed[start : start + _FILES_PER_COMMIT]
-            read = _read(job, listing, chosen, threads)
-            barred = (
-                job.store[FORGOTTEN].find(read["image_id"], ["image_id"])["image_id"].is_valid()
-            )
-            _record(job.store, read.filter(pc.invert(barred)), stored)
-            _drop(job.store, read["path"].filter(barred).to_pylist(), stored)
-            parts.append(
-                read.set_column(2, "error", pc.if_else(barred, FORGOTTEN_ERROR, read["error"]))
-            )
-    rows = pa.concat_tables([part.select(_COLUMNS) for part in parts])
+            read = _read(job, changed.slice(start, _FILES_PER_COMMIT).to_pylist(), threads)
+            barred = among(read["image_id"], stored.forgotten_ids(store))
+            _record(store, known, read.filter(~barred), read["path"].filter(barred))
+            errors = pc.if_else(barred, FORGOTTEN_ERROR, read["error"])
+            parts.append(read.set_column(2, known.field("error"), errors))
+    rows = pa.concat_tables([part.cast(known.schema) for part in parts])
 
     # A path that the walk passes over may have come in as a source of its own, and stays.
-    absent = stored["path"].filter(pc.invert(pc.is_in(stored["path"], rows["path"]))).to_pylist()
-    listed = set(listing.paths) if absent else set()
-    absent = [path for path in absent if not source.is_unreadable(path)]
-    _drop(job.store, [p for p in absent if p in listed or not locations.is_file(p)], stored)
-    table.tidy()
+    if len(absent := known["path"].filter(~among(known["path"], rows["path"]))):
+        absent = absent.filter(~source.hides(absent))
+        missing = np.array([not locations.is_file(path) for path in absent.to_pylist()], bool)
+        _record(store, known, rows[:0], absent.filter(missing | among(absent, listed["path"])))
+    stored.tidy_files(store)
     if not len(rows):
         raise source.has_no_images()
-    not_images = len(paths) + len(unreadable) - len(rows)
-    return ImageFiles(rows.sort_by("path"), listing.skipped + not_images)
+    not_images = len(listed) + len(unreadable) - len(rows)
+    return ImageSet.of(rows.sort_by("path"), listing.skipped + not_images)
 
 
-def _record(store: Store, rows: pa.Table, stored: pa.Table) -> None:
+def _record(store: Store, known: pa.Table, rows: pa.Table, gone: pa.ChunkedArray) -> None:
     """A file that cannot be read just now, and so has no stamp, keeps the image that it had."""
-    if not len(rows):
+    if not len(rows) and not len(gone):
         return
-    old = stored.take(pc.index_in(rows["path"], stored["path"].combine_chunks()))
+    old = look_up(known, "path", rows["path"])
     keeps = pc.and_(rows["stamp"].is_null(), old["image_id"].is_valid())
     same = pc.equal(old["image_id"], rows["image_id"]).fill_null(False)
-    replaced = pc.and_not(old["image_id"].is_valid(), pc.or_(keeps, same))
-    remember(store, old.filter(replaced).to_pylist())
-    store[FILES].upsert(rows.filter(pc.invert(keeps)))
+    replaced = old.filter(pc.invert(pc.or_(keeps, same)))
+    former = pa.concat_tables([replaced, look_up(known, "path", gone)])
+    former = former.filter(former["image_id"].is_valid())
+    former = former.append_column("patient_id", mapped(former["path"], well_known_patient))
+    stored.write_files(store, rows.filter(pc.invert(keeps)), gone.to_pylist(), former)
 
 
-def _drop(store: Store, paths: list[str], stored: pa.Table) -> None:
-    if paths:
-        remember(store, stored.filter(pc.field("path").isin(paths)).to_pylist())
-        store[FILES].delete_among("path", paths)
-
-
-def _read(job: Job, listing: Listing, chosen: list[int], threads: ThreadPoolExecutor) -> pa.Table:
-    def read_some(indices: Sequence[int]) -> list[dict[str, Any] | None]:
-        return [file_row(listing.paths[i], listing.sizes[i], listing.stamps[i]) for i in indices]
-
-    tasks = [chosen[i : i + _FILES_PER_TASK] for i in range(0, len(chosen), _FILES_PER_TASK)]
+def _read(job: Job, files: list[dict[str, Any]], threads: ThreadPoolExecutor) -> pa.Table:
+    tasks = [files[i : i + _FILES_PER_TASK] for i in range(0, len(files), _FILES_PER_TASK)]
     rows = []
-    with job.progress.count("Reading", len(chosen), "files") as advance:
-        for some in threads.map(read_some, tasks):
+    with job.progress.count("Reading", len(files), "files") as advance:
+        for some in threads.map(lambda task: [file_row(**file) for file in task], tasks):
             rows += [row for row in some if row is not None]
             advance(len(some))
-    return pa.Table.from_pylist(rows, FILES.schema)
+    return pa.Table.from_pylist(rows, stored.FILE_SCHEMA)
 
 
 def file_row(path: str, size: int, stamp: int) -> dict[str, Any] | None:

@@ -33,12 +33,5 @@ def find_objects(source: str) -> Listing:
         ):
             skipped += 1
         else:
-            kept.append(entry)
-    return Listing(
-        root=root,
-        paths=[entry["uri"] for entry in kept],
-        sizes=[entry["Size"] for entry in kept],
-        stamps=[int(fingerprint(entry["ETag"])[:15], 16) for entry in kept],
-        skipped=skipped,
-        unreadable=[],
-    )
+            kept.append((entry["uri"], entry["Size"], int(fingerprint(entry["ETag"])[:15], 16)))
+    return Listing.of(root, kept, skipped, [])

@@ -3,8 +3,9 @@
 import os
 import re
 from dataclasses import dataclass
-from operator import itemgetter
 from pathlib import Path
+
+import pyarrow as pa
 
 from cxrflow.errors import CxrflowError
 from cxrflow.locations import STORE_MARKER
@@ -13,24 +14,38 @@ CLUTTER = frozenset({"__MACOSX", "DICOMDIR", "dicomdir", "Dicomdir", "$RECYCLE.B
 # One slash is enough, because a Path collapses the two.
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")
 _INT64_MASK = 2**63 - 1
+_FILE = pa.struct({"path": pa.string(), "size": pa.int64(), "stamp": pa.int64()})
 
 _FolderId = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Listing:
-    """The files under `root`, sorted by path; `sizes` and `stamps` run parallel to `paths`.
+    """The path, size and stamp of the files under `root`, sorted by path.
 
     A stamp is an int64 that changes when its file does. `skipped` counts the files left out by
     their path or type, and `unreadable` holds (path, cause) for what could not be looked at.
     """
 
     root: str
-    paths: list[str]
-    sizes: list[int]
-    stamps: list[int]
+    files: pa.Table
     skipped: int
     unreadable: list[tuple[str, str]]
+
+    @classmethod
+    def of(
+        cls,
+        root: str,
+        files: list[tuple[str, int, int]],
+        skipped: int,
+        unreadable: list[tuple[str, str]],
+    ) -> "Listing":
+        rows = pa.Table.from_struct_array(pa.array(files, _FILE))
+        return cls(root, rows.sort_by("path"), skipped, sorted(unreadable))
+
+    @property
+    def paths(self) -> list[str]:
+        return self.files["path"].to_pylist()
 
 
 def find_files(source: Path | str) -> Listing:
@@ -57,15 +72,7 @@ def find_files(source: Path | str) -> Listing:
                 "Mount or copy it, and give that folder."
             ) from None
         raise CxrflowError(f"Cannot read {source}: {error.strerror}. Check the path.") from None
-    walk.files.sort(key=itemgetter(0))
-    return Listing(
-        root=str(root),
-        paths=[path for path, _, _ in walk.files],
-        sizes=[size for _, size, _ in walk.files],
-        stamps=[stamp for _, _, stamp in walk.files],
-        skipped=walk.skipped,
-        unreadable=sorted(walk.unreadable),
-    )
+    return Listing.of(str(root), walk.files, walk.skipped, walk.unreadable)
 
 
 class _Walk:

@@ -1,12 +1,14 @@
 """Which images of a dataset can be trained on, and why the others cannot."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from cxrflow.data.members import Member
+from cxrflow.data.images import SEPARATOR, ImageSet, Values, among, counts, mapped, positions, ranks
 from cxrflow.data.spelling import fold
 from cxrflow.data.splits.links import Links, link_images, number_pictures
 from cxrflow.errors import CxrflowError
@@ -20,94 +22,110 @@ CONFLICTING_COPIES = "copies with conflicting labels"
 
 @dataclass(frozen=True)
 class Cohort:
-    """The n trainable images: sorted `ids`, and `labels` (n,) that index the sorted `classes`.
+    """The n trainable images: sorted `ids`, with their `targets` in the `task`.
 
-    `members` and `links` cover the whole dataset, since an image that is left out can still tie
+    `files` and `links` cover the whole dataset, since an image that is left out can still tie
     two others together. `rows` (n,) places `ids` in `links.ids`.
     """
 
-    ids: list[str]
+    ids: pa.Array
     targets: np.ndarray
     task: Task
-    left_out: dict[str, str]
-    members: tuple[Member, ...]
+    left_out: pa.Table
+    """image_id and reason."""
+    files: ImageSet
     links: Links
     rows: np.ndarray
+
+    @property
+    def strata(self) -> np.ndarray:
+        return self.task.strata(self.targets)
 
     @property
     def classes(self) -> tuple[str, ...]:
         return self.task.classes
 
 
-def select_cohort(
-    members: Sequence[Member], copies: Sequence[tuple[str, str]], classes: tuple[str, ...] | None
-) -> Cohort:
-    """Keep the images that have one undisputed finding, among `classes` if those are given."""
-    if not any(member.findings for member in members):
+def select_cohort(files: ImageSet, copies: pa.Table, classes: tuple[str, ...] | None) -> Cohort:
+    """Keep the usable images, and of those only the ones in `classes` if they are given."""
+    if not files.finding_counts().any():
         raise CxrflowError(
             "The dataset has no labelled image. "
             "Put the images in one folder per class, or give a label table with --labels."
         )
-    links = link_images(members, copies)
-    label, left_out = single_labels(members, links)
-    present = sorted(set(label.values()))
+    links = link_images(files, copies)
+    labels, unusable = usable_labels(files, links.pictures)
+    left_out = first_reasons(files.ids, unusable)
+    present = sorted(labels.unique().drop_null().to_pylist())
     if len(present) < 2:
-        raise _too_few_classes(present, left_out.values())
-    names = present if classes is None else _choose(classes, present)
-    number = {name: index for index, name in enumerate(names)}
-    left_out |= {image: NOT_CHOSEN for image, name in label.items() if name not in number}
-    rows = [row for row, image in enumerate(links.ids) if image not in left_out]
-    ids = [links.ids[row] for row in rows]
-    labels = np.array([number[label[image]] for image in ids], np.int64)
-    return Cohort(
-        ids, labels, MultiClass(tuple(names)), left_out, tuple(members), links, np.array(rows)
-    )
+        raise _too_few_classes(present, counts(left_out["reason"]))
+    task = MultiClass(tuple(present if classes is None else _choose(classes, present)))
+    chosen = among(labels, pa.array(task.classes))
+    others = first_reasons(files.ids, {NOT_CHOSEN: np.asarray(labels.is_valid()) & ~chosen})
+    ids, targets = files.ids.filter(chosen), task.targets(labels.filter(chosen))
+    left_out = pa.concat_tables([left_out, others])
+    return Cohort(ids, targets, task, left_out, files, links, np.flatnonzero(chosen))
 
 
-def single_labels(members: Sequence[Member], links: Links) -> tuple[dict[str, str], dict[str, str]]:
-    """The label of each image that has one undisputed finding, and why each other has none."""
-    disputed = {
-        image for images in _conflicts(members, links.ids, links.pictures) for image in images
+def usable_labels(files: ImageSet, pictures: np.ndarray) -> tuple[Values, dict[str, np.ndarray]]:
+    """Which images are usable with one class an image: those with one undisputed finding.
+
+    Gives the label of each of `files.ids`, or null; and masks (n,) of the reasons for a null.
+    """
+    labelled = files.finding_counts() > 0
+    source = np.zeros(len(files.ids), int)
+    source[files.numbers[labelled]] = np.flatnonzero(labelled)
+    labels = single_findings(files).take(source)
+    unusable = {
+        UNLABELLED: ~files.any_file(labelled),
+        CONFLICTING_COPIES: _disputed(files, pictures),
+        SEVERAL_FINDINGS: np.asarray(labels.is_null()),
     }
-    findings = {member.image_id: member.findings for member in members if member.findings}
-    label, left_out = {}, {}
-    for image in links.ids:
-        if image not in findings:
-            left_out[image] = UNLABELLED
-        elif image in disputed:
-            left_out[image] = CONFLICTING_COPIES
-        elif len(set(findings[image])) > 1:
-            left_out[image] = SEVERAL_FINDINGS
-        else:
-            label[image] = findings[image][0]
-    return label, left_out
+    return pc.if_else(np.any(list(unusable.values()), axis=0), None, labels), unusable
+
+
+def single_findings(files: ImageSet) -> Values:
+    """Each file's finding; null if it has none or several."""
+    return mapped(_finding_sets(files), lambda names: None if SEPARATOR in names else names or None)
+
+
+def first_reasons(ids: pa.Array, masks: Mapping[str, np.ndarray]) -> pa.Table:
+    """image_id and reason for each image that is in a mask, by the first that it is in."""
+    held = np.array(list(masks.values()), bool)
+    rows = np.flatnonzero(held.any(axis=0))
+    reasons = pa.array(list(masks)).take(held[:, rows].argmax(axis=0))
+    return pa.table({"image_id": ids.take(rows), "reason": reasons})
 
 
 def conflicting_copies(
-    members: Sequence[Member], copies: Sequence[tuple[str, str]]
+    files: ImageSet, copies: pa.Table, shown: str = "image_id"
 ) -> list[list[str]]:
-    """The sorted, labelled image ids of each picture whose files disagree on the findings.
+    """The labelled images of each picture whose files disagree, as sorted values of `shown`."""
+    pictures = number_pictures(files.ids, copies)
+    disputed = files.filter(_disputed(files, pictures)[files.numbers]).rows.sort_by("image_id")
+    numbers = pictures[positions(disputed["image_id"], files.ids)].tolist()
+    groups = defaultdict(set)
+    for picture, value in zip(numbers, disputed[shown].to_pylist(), strict=True):
+        groups[picture].add(value)
+    return [sorted(values) for values in groups.values()]
 
-    A list has a single id when the files that disagree are byte for byte the same.
-    """
-    ids = sorted({member.image_id for member in members})
-    return _conflicts(members, ids, number_pictures(ids, copies))
+
+def _finding_sets(files: ImageSet) -> Values:
+    """Each file's findings as one string, whatever their order."""
+    joined = pc.binary_join(files["findings"], SEPARATOR)
+    return mapped(joined, lambda names: SEPARATOR.join(sorted(set(names.split(SEPARATOR)))))
 
 
-def _conflicts(members: Sequence[Member], ids: list[str], pictures: np.ndarray) -> list[list[str]]:
-    picture = dict(zip(ids, pictures.tolist(), strict=True))
-    labelled = [(picture[member.image_id], member) for member in members if member.findings]
-    first: dict[int, tuple[str, ...]] = {}
-    disputed = {
-        number
-        for number, member in labelled
-        if set(first.setdefault(number, member.findings)) != set(member.findings)
-    }
-    images = defaultdict(set)
-    for number, member in labelled:
-        if number in disputed:
-            images[number].add(member.image_id)
-    return sorted(sorted(ids) for ids in images.values())
+def _disputed(files: ImageSet, pictures: np.ndarray) -> np.ndarray:
+    """bool (n,): the labelled images whose picture has files that disagree on the findings."""
+    labelled = files.finding_counts() > 0
+    picture, stated = (
+        pictures[files.numbers[labelled]],
+        ranks(_finding_sets(files).filter(labelled)),
+    )
+    one = np.zeros(pictures.max(initial=0) + 1, int)
+    one[picture] = stated
+    return np.isin(pictures, picture[one[picture] != stated]) & files.any_file(labelled)
 
 
 def _choose(wanted: tuple[str, ...], present: list[str]) -> list[str]:
@@ -125,11 +143,11 @@ def _choose(wanted: tuple[str, ...], present: list[str]) -> list[str]:
     return chosen
 
 
-def _too_few_classes(present: list[str], reasons: Iterable[str]) -> CxrflowError:
+def _too_few_classes(present: list[str], reasons: dict[str, int]) -> CxrflowError:
     cause = f"The dataset has only one class, {present[0]!r}" if present else "No image is usable"
-    counts = ", ".join(f"{reason}: {count}" for reason, count in sorted(Counter(reasons).items()))
-    if counts:
-        cause += f" (left out as {counts})"
+    if reasons:
+        listing = ", ".join(f"{reason}: {count}" for reason, count in sorted(reasons.items()))
+        cause += f" (left out as {listing})"
     return CxrflowError(
         f"{cause}. Training needs two classes or more, with one finding an image: "
         "use one folder per class, or give a label table with --labels."

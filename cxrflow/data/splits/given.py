@@ -1,11 +1,12 @@
 """A split that came with the dataset: kept as it is, less the images that leak."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
-from cxrflow.data.splits.cohort import Cohort
+from cxrflow.data.images import mapped, positions
+from cxrflow.data.splits.cohort import Cohort, first_reasons
 from cxrflow.errors import CxrflowError
 from cxrflow.options import SplitConfig
 
@@ -13,7 +14,8 @@ NO_PART = "not in the given split"
 LEAKS = {part: f"copy or patient in the {part} part" for part in ("validation", "test")}
 LISTED_TWICE = {part: f"in several parts (kept only as {part})" for part in ("validation", "test")}
 
-_RANK = {"train": 0, "validation": 1, "test": 2}
+PARTS = ("train", "validation", "test")
+"""An image or group that is listed in several parts stays in the last."""
 
 
 @dataclass(frozen=True)
@@ -23,46 +25,37 @@ class GivenSplit:
     train: np.ndarray
     validation: np.ndarray
     test: np.ndarray
-    left_out: dict[str, str]
+    left_out: pa.Table
 
 
 def read_given_split(cohort: Cohort, groups: np.ndarray, protocol: SplitConfig) -> GivenSplit:
-    """Apply the members' parts; `groups` covers `cohort.links.ids`. With none, all is train."""
+    """Apply the files' parts; `groups` covers `cohort.links.ids`. With none, all is train."""
     roles = {} if protocol.resplit else _roles(cohort, protocol)
     if not roles:
         everything = np.ones(len(cohort.ids), bool)
-        return GivenSplit(everything, ~everything, ~everything, {})
+        return GivenSplit(everything, ~everything, ~everything, cohort.left_out[:0])
 
-    listed = defaultdict(set)
-    for member in cohort.members:
-        if member.part in roles:
-            listed[member.image_id].add(roles[member.part])
-    names = list(_RANK)
-    ranks = np.array([max(map(_RANK.__getitem__, listed[i]), default=-1) for i in cohort.links.ids])
+    role = positions(mapped(cohort.files["part"], roles.get), pa.array(PARTS))
+    listed = np.array([cohort.files.any_file(role == rank) for rank in range(len(PARTS))])
+    ranks = np.where(listed, np.arange(len(PARTS))[:, None], -1).max(axis=0)
     highest = np.full(groups.max() + 1, -1)
     np.maximum.at(highest, groups, ranks)
     own, group = ranks[cohort.rows], highest[groups[cohort.rows]]
 
-    left_out = {}
-    for image, rank, group_rank in zip(cohort.ids, own.tolist(), group.tolist(), strict=True):
-        if rank < 0:
-            left_out[image] = NO_PART
-        elif rank < group_rank:
-            left_out[image] = LEAKS[names[group_rank]]
-        elif len(listed[image]) > 1:
-            left_out[image] = LISTED_TWICE[names[rank]]
-    train, validation, test = ((own == rank) & (own == group) for rank in _RANK.values())
-    return GivenSplit(train, validation, test, left_out)
+    twice, reasons = listed.sum(axis=0)[cohort.rows] > 1, {NO_PART: own < 0}
+    for rank, part in enumerate(PARTS[1:], 1):
+        reasons[LEAKS[part]] = (own < group) & (group == rank)
+        reasons[LISTED_TWICE[part]] = twice & (own == group) & (own == rank)
+    train, validation, test = ((own == rank) & (own == group) for rank in range(len(PARTS)))
+    return GivenSplit(train, validation, test, first_reasons(cohort.ids, reasons))
 
 
 def _roles(cohort: Cohort, protocol: SplitConfig) -> dict[str, str]:
     """What each given part serves as. One with no labelled image, as in a contest, is no part."""
-    parts = {
-        member.part
-        for member in cohort.members
-        if member.part and member.findings and member.image_id not in cohort.left_out
-    }
-    if unknown := sorted(parts.difference(_RANK)):
+    files = cohort.files
+    usable = (files.finding_counts() > 0) & np.isin(files.numbers, cohort.rows)
+    parts = set(files["part"].filter(usable).unique().drop_null().to_pylist())
+    if unknown := sorted(parts.difference(PARTS)):
         raise CxrflowError(
             f"The given split has a part named {unknown[0]!r}. "
             "Name the parts train, validation and test, or ignore them with --resplit."

@@ -1,11 +1,13 @@
 """What ties images together, so that they stay on one side: copies, patients, studies."""
 
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from cxrflow.data.members import Member, owners_of
+from cxrflow.data.identity import owners_of
+from cxrflow.data.images import ImageSet, Values, among, positions
 from cxrflow.options import SplitConfig
 
 
@@ -17,7 +19,7 @@ class Links:
     owner is a patient or a study, which stands for its patient, and an image may have several.
     """
 
-    ids: list[str]
+    ids: pa.Array
     pictures: np.ndarray
     owners: np.ndarray
 
@@ -40,32 +42,25 @@ class Links:
         """The group of each image (n,), with every tie counted."""
         return self.components(np.ones(len(self.ids), bool))[0]
 
-    def ties_to(self, images: Collection[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def ties_to(self, images: Values) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Masks (n,), each within the next: these images, with their copies, with their groups."""
-        same, groups = np.array([image in images for image in self.ids], bool), self.groups()
+        same, groups = among(self.ids, images), self.groups()
         return same, np.isin(self.pictures, self.pictures[same]), np.isin(groups, groups[same])
 
 
-def link_images(members: Sequence[Member], copies: Sequence[tuple[str, str]]) -> Links:
+def link_images(files: ImageSet, copies: pa.Table) -> Links:
     """Link files. Every numbering follows sorted ids, not input order."""
-    ids = sorted({member.image_id for member in members})
-    row = {image: number for number, image in enumerate(ids)}
-    owned = list(owners_of(members))
-    number = {owner: n for n, owner in enumerate(sorted({owner for _, owner in owned}))}
-    owners = sorted({(row[image], number[owner]) for image, owner in owned})
-    return Links(ids, number_pictures(ids, copies), _pairs(owners))
+    return Links(files.ids, number_pictures(files.ids, copies), owners_of(files)[0])
 
 
-def number_pictures(ids: list[str], copies: Sequence[tuple[str, str]]) -> np.ndarray:
+def number_pictures(ids: pa.Array, copies: pa.Table) -> np.ndarray:
     """A number (n,) for each of these distinct images, which its copies share."""
+    if not len(copies):
+        return np.arange(len(ids))
     # An image outside the dataset still shows that two inside it are one picture.
-    outside = sorted({image for pair in copies for image in pair}.difference(ids))
-    row = {image: number for number, image in enumerate(ids + outside)}
-    return _connect(len(row), _pairs([(row[a], row[b]) for a, b in copies]))[: len(ids)]
-
-
-def _pairs(pairs: list[tuple[int, int]]) -> np.ndarray:
-    return np.array(pairs, np.int64).reshape(-1, 2)
+    nodes = pc.unique(pa.chunked_array([ids, *copies[0].chunks, *copies[1].chunks]))
+    edges = np.column_stack([positions(column, nodes) for column in copies.columns])
+    return _connect(len(nodes), edges)[: len(ids)]
 
 
 def _connect(nodes: int, edges: np.ndarray) -> np.ndarray:

@@ -1,11 +1,14 @@
 """Turning a cohort and a protocol into fits: who trains, validates and tests each."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from cxrflow.data.splits.cohort import Cohort
+from cxrflow.data.images import last_of_each, look_up
+from cxrflow.data.splits.cohort import Cohort, first_reasons
 from cxrflow.data.splits.given import GivenSplit, read_given_split
 from cxrflow.data.splits.growth import inherit_sides
 from cxrflow.data.splits.stratify import NO_SIDE, draw_sides, sample_per_class, tickets_of
@@ -41,15 +44,16 @@ class SplitPlan:
     """
 
     fits: list[Fit]
-    sides: dict[tuple[int, str], int]
-    left_out: dict[str, str]
+    sides: pa.Table
+    """repeat, image_id and side."""
+    left_out: pa.Table
     groups: np.ndarray
 
 
 def plan_splits(
     cohort: Cohort,
     protocol: SplitConfig,
-    saved: Mapping[tuple[int, str], int],
+    saved: pa.Table,
     needs_validation: float | None,
 ) -> SplitPlan:
     """Plan the protocol's fits, keeping every (repeat, image id) on its `saved` side.
@@ -64,30 +68,32 @@ def plan_splits(
     links = cohort.links.under(protocol)
     cohort = replace(cohort, links=links)
     given = read_given_split(cohort, links.groups(), protocol)
-    tickets = tickets_of(cohort.ids)
+    tickets = tickets_of(cohort.ids.to_pylist())
     draw = _draw(cohort, protocol, given, saved, tickets)
 
     fits, used = [], np.zeros(len(cohort.ids), bool)
     for fit in _fits(protocol, given, draw.sides):
         _check_fit(fit, cohort, draw.groups, given)
-        fit = _cap(fit, cohort.targets, tickets, protocol)
+        fit = _cap(fit, cohort.strata, tickets, protocol)
         if needs_validation and not len(fit.validation):
-            fit = _carve(fit, cohort.targets, draw.groups, tickets, needs_validation, protocol.seed)
+            fit = _carve(fit, cohort.strata, draw.groups, tickets, needs_validation, protocol.seed)
         fits.append(fit)
         used[np.concatenate([fit.train, fit.validation, fit.test])] = True
-    unused = {cohort.ids[index]: OVER_CAP for index in np.flatnonzero(~used)}
-    left_out = cohort.left_out | unused | given.left_out | draw.left_out
+    unused = first_reasons(cohort.ids, {OVER_CAP: ~used})
+    left_out = last_of_each(
+        pa.concat_tables([cohort.left_out, unused, given.left_out, draw.left_out])
+    )
     return SplitPlan(fits, draw.unsaved, left_out, draw.groups)
 
 
-def inner_folds(labels: np.ndarray, groups: np.ndarray, k: int, seed: int) -> np.ndarray:
+def inner_folds(strata: np.ndarray, groups: np.ndarray, k: int, seed: int) -> np.ndarray:
     """A fold (n,) for each image, stratified and with groups whole.
 
     Folds count from 0 and none is empty, so there are fewer than k when groups are few.
     """
     names, group = np.unique(groups, return_inverse=True)
     k = max(1, min(k, len(names)))
-    folds = draw_sides(labels, group, group.astype(np.uint64), [1 / k] * k, f"inner {seed}")
+    folds = draw_sides(strata, group, group.astype(np.uint64), [1 / k] * k, f"inner {seed}")
     return np.unique(folds, return_inverse=True)[1]
 
 
@@ -95,31 +101,32 @@ def inner_folds(labels: np.ndarray, groups: np.ndarray, k: int, seed: int) -> np
 class _Draw:
     sides: np.ndarray  # (repeats, n), NO_SIDE for an image that takes no part in the draw
     groups: np.ndarray
-    unsaved: dict[tuple[int, str], int]
-    left_out: dict[str, str]
+    unsaved: pa.Table
+    left_out: pa.Table
 
 
 def _draw(
     cohort: Cohort,
     protocol: SplitConfig,
     given: GivenSplit,
-    saved: Mapping[tuple[int, str], int],
+    saved: pa.Table,
     tickets: np.ndarray,
 ) -> _Draw:
     """Give each training-side image a side in every repeat: saved, inherited or newly drawn."""
     links, rows = cohort.links, cohort.rows
     sides = np.full((protocol.repeats or 1, len(rows)), NO_SIDE)
     if given.test.any() and not protocol.folds:
-        return _Draw(sides, links.groups()[rows], {}, {})
+        return _Draw(sides, links.groups()[rows], saved[:0], cohort.left_out[:0])
 
     test, folds = protocol.test_share, protocol.folds or 1
     shares = [1 / folds] * folds if test is None else [test] + [(1 - test) / folds] * folds
     trains = None if protocol.folds else _TRAINING
     usable, bridges, strays = np.zeros((3, len(links.ids)), bool)
     usable[rows] = given.train
-    unsaved = {}
+    unsaved = []
     for repeat, side in enumerate(sides):
-        before = np.array([saved.get((repeat, image), NO_SIDE) for image in links.ids])
+        earlier = look_up(saved.filter(pc.equal(saved["repeat"], repeat)), "image_id", links.ids)
+        before = earlier["side"].fill_null(NO_SIDE).to_numpy()
         inherited = inherit_sides(links, before, usable)
         bridges |= inherited.bridges
         strays |= inherited.strays
@@ -128,15 +135,16 @@ def _draw(
         _check_sizes(cohort, groups, kept, len(shares), given)
         salt = f"sides {protocol.seed} {repeat}"
         side[kept] = draw_sides(
-            cohort.targets[kept], groups[kept], tickets[kept], shares, salt, placed[kept], trains
+            cohort.strata[kept], groups[kept], tickets[kept], shares, salt, placed[kept], trains
         )
-        for index in np.flatnonzero(kept & (before[rows] == NO_SIDE)).tolist():
-            unsaved[repeat, cohort.ids[index]] = int(side[index])
+        new = np.flatnonzero(kept & (before[rows] == NO_SIDE))
+        columns = [np.full(len(new), repeat), cohort.ids.take(new), side[new]]
+        unsaved.append(pa.table(columns, ["repeat", "image_id", "side"]))
 
     sides[:, (bridges | strays)[rows]] = NO_SIDE
-    left_out = {links.ids[row]: STRAY for row in np.flatnonzero(strays)}
-    left_out |= {links.ids[row]: BRIDGE for row in np.flatnonzero(bridges)}
-    return _Draw(sides, links.components(~bridges)[0][rows], unsaved, left_out)
+    left_out = [first_reasons(links.ids, mask) for mask in ({STRAY: strays}, {BRIDGE: bridges})]
+    groups = links.components(~bridges)[0][rows]
+    return _Draw(sides, groups, pa.concat_tables(unsaved), pa.concat_tables(left_out))
 
 
 def _fits(protocol: SplitConfig, given: GivenSplit, sides: np.ndarray) -> Iterator[Fit]:
@@ -160,23 +168,23 @@ def _fits(protocol: SplitConfig, given: GivenSplit, sides: np.ndarray) -> Iterat
                 yield fit(repeat, fold, rest & ~turn, nothing, turn)
 
 
-def _cap(fit: Fit, labels: np.ndarray, tickets: np.ndarray, protocol: SplitConfig) -> Fit:
+def _cap(fit: Fit, strata: np.ndarray, tickets: np.ndarray, protocol: SplitConfig) -> Fit:
     def sample(part: np.ndarray, cap: int | None) -> np.ndarray:
         if cap is None:
             return part
         salt = f"cap {protocol.seed} {fit.repeat}"
-        return part[sample_per_class(labels[part], tickets[part], cap, salt)]
+        return part[sample_per_class(strata[part], tickets[part], cap, salt)]
 
     train = sample(fit.train, protocol.max_per_class)
     return replace(fit, train=train, test=sample(fit.test, protocol.max_test_per_class))
 
 
 def _carve(
-    fit: Fit, labels: np.ndarray, groups: np.ndarray, tickets: np.ndarray, share: float, seed: int
+    fit: Fit, strata: np.ndarray, groups: np.ndarray, tickets: np.ndarray, share: float, seed: int
 ) -> Fit:
     part, salt = fit.train, f"validation {seed} {fit.repeat} {fit.fold}"
     shares = [share, 1 - share]
-    sides = draw_sides(labels[part], groups[part], tickets[part], shares, salt, trains=_TRAINING)
+    sides = draw_sides(strata[part], groups[part], tickets[part], shares, salt, trains=_TRAINING)
     if not (sides == _HELD_OUT).any():
         raise CxrflowError(
             f"The recipe needs a validation part, but the {len(part)} training images have no "
@@ -188,8 +196,8 @@ def _carve(
 def _check_sizes(
     cohort: Cohort, groups: np.ndarray, kept: np.ndarray, parts: int, given: GivenSplit
 ) -> None:
-    for label, name in enumerate(cohort.classes):
-        own = kept & (cohort.targets == label)
+    for name, positive in zip(cohort.classes, cohort.task.positives(cohort.targets).T, strict=True):
+        own = kept & positive
         if len(np.unique(groups[own])) >= parts:
             continue
         fixes = ["Add images", "leave the class out with --classes"]
@@ -208,11 +216,12 @@ def _check_sizes(
 def _check_fit(fit: Fit, cohort: Cohort, groups: np.ndarray, given: GivenSplit) -> None:
     """Refuse a fit that a given split, or changes since the split was saved, left unusable."""
     redraw = "--resplit" if given.test.any() else "another --seed"
-    trained = np.bincount(cohort.targets[fit.train], minlength=len(cohort.classes))
+    positives = cohort.task.positives(cohort.targets)
+    trained = positives[fit.train].any(axis=0)
     if not trained.all():
         label = int(trained.argmin())
         raise CxrflowError(
-            f"Class {cohort.classes[label]!r} has {_size(groups[cohort.targets == label])}, and "
+            f"Class {cohort.classes[label]!r} has {_size(groups[positives[:, label]])}, and "
             "none is in the training part. Add images, leave the class out with --classes, "
             f"or draw a new split with {redraw}."
         )

@@ -1,14 +1,13 @@
 """Gather what the audit's checks need, for the saved fit of a model."""
 
-from collections import defaultdict
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from cxrflow.data import datasets
-from cxrflow.data.members import owners_of
 from cxrflow.data.splits.planning import inner_folds
+from cxrflow.data.splits.seen import SavedFit, copies_of, patients_of
 from cxrflow.errors import CxrflowError
 from cxrflow.evaluation.audit import checks as checks
 from cxrflow.evaluation.audit.checks import Check, LabelledImage, Sample
@@ -17,7 +16,7 @@ from cxrflow.graph import steps
 from cxrflow.graph.compute import compute_all
 from cxrflow.graph.job import Job
 from cxrflow.models.backbones import feature_shape
-from cxrflow.models.held_out import Tested, seen_images
+from cxrflow.models.held_out import Tested, saved_fit
 from cxrflow.models.manifest import Manifest
 from cxrflow.nets.specs import Tap
 from cxrflow.store.directory import Store
@@ -30,7 +29,7 @@ _BORDER_SIDE = 112
 def audit(job: Job, inputs: EvaluationInput) -> list[Check]:
     """On outside data the probes learn from that data, since its shortcuts are the question."""
     model, facts, outside = inputs.model, inputs.facts, inputs.outside
-    tested, seen = inputs.tested.of_saved_fit(), seen_images(job.store, model)
+    tested, seen = inputs.tested.of_saved_fit(), saved_fit(job.store, model).seen()
     outcomes = tested.outcomes
     score = classification_metrics(outcomes.truth, outcomes.predicted, model.classes)[
         "balanced_accuracy"
@@ -38,7 +37,7 @@ def audit(job: Job, inputs: EvaluationInput) -> list[Check]:
     ids, sample = _outside_sample(model, tested) if outside else _own_sample(model, tested, seen)
     overlaps = [
         _patient_overlap(job.store, inputs, seen, tested),
-        _duplicate_overlap(job.store, [image["image_id"] for image in seen], tested.ids),
+        _duplicate_overlap(job.store, seen.ids, pa.array(tested.ids)),
     ]
     return [
         *(_with_removed(check, tested.left_out) for check in overlaps),
@@ -55,14 +54,11 @@ def fair_sample(labels: np.ndarray, most: int) -> np.ndarray:
     return np.sort(np.argsort(rank, kind="stable")[:most])
 
 
-def _own_sample(
-    model: Manifest, tested: Tested, seen: list[dict[str, Any]]
-) -> tuple[list[str], Sample]:
-    trained = [row for row in seen if row["label"] is not None]
-    labels = np.array([model.classes.index(row["label"]) for row in trained], int)
-    groups = np.array([row["group_id"] for row in trained], int)
+def _own_sample(model: Manifest, tested: Tested, seen: SavedFit) -> tuple[list[str], Sample]:
+    trained = seen.labelled("train", "validation")
+    labels, groups = trained.targets, trained.groups
     train, test = fair_sample(labels, _PROBE_TRAIN), fair_sample(tested.outcomes.truth, _PROBE_TEST)
-    ids = [trained[row]["image_id"] for row in train] + [tested.ids[row] for row in test]
+    ids = trained.ids.take(train).to_pylist() + [tested.ids[row] for row in test]
     return ids, Sample(
         np.concatenate([labels[train], tested.outcomes.truth[test]]),
         np.concatenate([groups[train], tested.outcomes.groups[test]]),
@@ -80,29 +76,22 @@ def _outside_sample(model: Manifest, tested: Tested) -> tuple[list[str], Sample]
 
 
 def _patient_overlap(
-    store: Store, inputs: EvaluationInput, seen: list[dict[str, Any]], tested: Tested
+    store: Store, inputs: EvaluationInput, seen: SavedFit, tested: Tested
 ) -> Check:
-    images, outside = {row["image_id"] for row in seen}, inputs.outside
-    trained, test = (
-        datasets.members_among(store, ids, datasets.read_entries(store, dataset))
-        for ids, dataset in ((images, inputs.row["dataset"]), (set(tested.ids), inputs.dataset))
+    patients = patients_of(
+        store, (inputs.row["dataset"], seen.ids), (inputs.dataset, pa.array(tested.ids))
     )
-    owners = defaultdict(set)
-    for image, owner in owners_of([*trained, *test]):
-        owners[image].add(owner)
-    shared = {o for i in images for o in owners[i]} & {o for i in tested.ids for o in owners[i]}
 
-    def subject(image: str, label: str) -> LabelledImage:
-        # A study on both sides shows a leak, but one on a single side rules none out.
-        known = (owner for owner in owners[image] if not owner.is_study or owner in shared)
-        return LabelledImage(label, frozenset(map(str, known)))
+    def labelled(ids: list[str], targets: np.ndarray) -> list[LabelledImage]:
+        pairs = zip(ids, seen.task.labels(targets).to_pylist(), strict=True)
+        return [LabelledImage(label, frozenset(patients.get(image, ()))) for image, label in pairs]
 
-    labels = [tested.outcomes.classes[label] for label in tested.outcomes.truth]
+    trained = seen.labelled("train", "validation")
     check = checks.patient_overlap(
-        [subject(row["image_id"], row["label"]) for row in seen if row["label"]],
-        list(map(subject, tested.ids, labels)),
+        labelled(trained.ids.to_pylist(), trained.targets),
+        labelled(tested.ids, tested.outcomes.truth),
     )
-    if not outside or check.status != "fail":
+    if not inputs.outside or check.status != "fail":
         return check
     return replace(
         check,
@@ -113,12 +102,10 @@ def _patient_overlap(
     )
 
 
-def _duplicate_overlap(store: Store, seen: list[str], tested: list[str]) -> Check:
-    if len(datasets.decoded(store, seen)) < len(seen):
+def _duplicate_overlap(store: Store, seen: pa.Array, tested: pa.Array) -> Check:
+    if not datasets.decoded(store, seen).all():
         return checks.duplicate_overlap(len(tested), None)
-    picture = datasets.pictures_among(store, {*seen, *tested})
-    trained = {picture[image] for image in seen}
-    return checks.duplicate_overlap(len(tested), sum(picture[image] in trained for image in tested))
+    return checks.duplicate_overlap(len(tested), int(copies_of(store, seen, tested).sum()))
 
 
 def _with_removed(check: Check, left_out: dict[str, int]) -> Check:
@@ -132,9 +119,7 @@ def _with_removed(check: Check, left_out: dict[str, int]) -> Check:
     )
 
 
-def _border_only(
-    job: Job, model: Manifest, paths: dict[str, str], sample: Sample, score: float
-) -> Check:
+def _border_only(job: Job, model: Manifest, paths: pa.Table, sample: Sample, score: float) -> Check:
     """The probe looks through the model's own first network, so it needs no other weights."""
     weights, tap = model.fitted[model.lead].weights, Tap("statistics")
     network = model.recipe.networks[model.recipe.members[model.lead].network]
@@ -146,4 +131,6 @@ def _border_only(
         shape = feature_shape(job.store, weights, tap, side)
     step = steps.features(weights, tap, side, shape, steps.border(side))
     compute_all(job, paths, [step], "Auditing")
-    return checks.border_only(step.rows(job.store, list(paths)).load(), sample, score)
+    return checks.border_only(
+        step.rows(job.store, paths["image_id"].to_pylist()).load(), sample, score
+    )

@@ -114,8 +114,8 @@ def _pixels(job: Job, image: str, sizes: set[int]) -> dict[int, np.ndarray] | No
 def _caption(inputs: EvaluationInput, image: str) -> str | None:
     if not inputs.reporting.identify:
         return None
-    patients = [f"patient {patient}" for patient in sorted(inputs.facts.patients.get(image, ()))]
-    return ", ".join([inputs.facts.paths([image])[image], *patients])
+    patients = [f"patient {patient}" for patient in inputs.facts.patients(image)]
+    return ", ".join([inputs.facts.paths([image])["path"][0].as_py(), *patients])
 
 
 def _ablations(job: Job, name: str) -> list[dict[str, object]]:

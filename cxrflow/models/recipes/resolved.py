@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from cxrflow.errors import CxrflowError
 from cxrflow.graph.job import Job
 from cxrflow.models.backbones import feature_shape, stored_backbone
-from cxrflow.models.held_out import seen_images
+from cxrflow.models.held_out import saved_fit
 from cxrflow.models.manifest import Manifest
 from cxrflow.models.recipes.loading import load_recipe
 from cxrflow.models.recipes.spec import Codebook, Recipe
@@ -40,7 +42,7 @@ class ResolvedRecipe:
     bases: dict[str, str]
     """The weights that each network has, or starts from."""
     sizes: dict[str, int]
-    inherited: frozenset[str]
+    inherited: pa.Array
     """The images that the starting model saw."""
 
     def settings(self) -> object:
@@ -53,7 +55,7 @@ class ResolvedRecipe:
 
 
 def bind(job: Job, recipe: Recipe) -> ResolvedRecipe:
-    bases, sizes, inherited = {}, {}, frozenset[str]()
+    bases, sizes, inherited = {}, {}, pa.array([], pa.string())
     for name, network in recipe.networks.items():
         backbone = stored_backbone(job, network.backbone, network.weights)
         bases[name] = backbone.weights
@@ -74,7 +76,7 @@ def bind(job: Job, recipe: Recipe) -> ResolvedRecipe:
         row = find_model(job.store, recipe.start_from)
         parent = Manifest.load(job.store, row["manifest"])
         bases |= {name: _parent_weights(recipe, name, parent) for name in recipe.fine_tuned}
-        inherited = frozenset(image["image_id"] for image in seen_images(job.store, parent))
+        inherited = saved_fit(job.store, parent).seen().ids
         recipe = recipe.model_copy(update={"start_from": row["model"]})
     return ResolvedRecipe(recipe, bases, sizes, inherited)
 

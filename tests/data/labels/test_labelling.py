@@ -1,10 +1,32 @@
+import json
+from collections import namedtuple
 from pathlib import Path
 
 import pytest
 
-from cxrflow.data.labels.labelling import Entry, Labeller, LabelOptions
+from cxrflow.data.images import ImageSet
+from cxrflow.data.labels.labelling import Labeller, LabelOptions
 from cxrflow.data.sources.walk import find_files
 from cxrflow.errors import CxrflowError
+
+Entry = namedtuple("Entry", "path findings patient_id part columns")
+Found = namedtuple("Found", "entries rows_without_file files_without_row")
+
+
+def apply(labeller, root, paths, headers=()):
+    found = labeller.label(root, ImageSet.of([{"path": path} for path in paths]))
+    rows = found.identified([*headers, *[None] * (len(paths) - len(headers))]).rows.to_pylist()
+    entries = [
+        Entry(
+            r["path"],
+            tuple(r["findings"]),
+            r["patient_id"],
+            r["part"],
+            json.loads(r["columns"] or "{}"),
+        )
+        for r in rows
+    ]
+    return Found(entries, found.rows_without_file.to_pylist(), found.files_without_row.to_pylist())
 
 
 @pytest.fixture
@@ -21,8 +43,7 @@ def labeller(tmp_path):
 @pytest.fixture
 def label(labeller):
     def run(files, headers=(), **options):
-        by_path = {f"/x/{file}": patient for file, patient in zip(files, headers, strict=False)}
-        return labeller(**options).label("/x", [f"/x/{file}" for file in files], by_path)
+        return apply(labeller(**options), "/x", [f"/x/{file}" for file in files], headers)
 
     return run
 
@@ -183,15 +204,15 @@ def test_a_file_without_a_row_groups_with_its_patient(label, patient):
 
 def test_labelling_twice_gives_the_same_result(labeller):
     built = labeller(table="file,label,age\n1,A,5", test_list="1")
-    first = built.label("/", ["/1.png"], {})
+    first = apply(built, "/", ["/1.png"])
     assert field(first, "findings") == [("A",)]
-    assert built.label("/", ["/1.png"], {}) == first
+    assert apply(built, "/", ["/1.png"]) == first
 
 
 def test_the_published_nih_table_labels_the_nih_images_of_cd1(real_data):
     listing = find_files(real_data / "cd1")
     options = LabelOptions(table=real_data / "tables/Data_Entry_2017_v2020.csv.gz")
-    found = Labeller(options).label(listing.root, listing.paths, {})
+    found = apply(Labeller(options), listing.root, listing.paths)
     labelled = [entry for entry in found.entries if entry.findings]
     assert (len(labelled), len(found.files_without_row)) == (1000, 124)
     assert len(found.rows_without_file) == 111_120

@@ -23,7 +23,7 @@ def test_files_are_sorted_with_their_sizes_whatever_their_names(tmp_path):
     make(tmp_path, *wanted)
     listing = find_files(tmp_path)
     assert names(listing) == sorted(wanted)
-    assert listing.sizes == [len(name.encode()) for name in sorted(wanted)]
+    assert listing.files["size"].to_pylist() == [len(name.encode()) for name in sorted(wanted)]
     assert (listing.skipped, listing.unreadable) == (0, [])
 
 
@@ -108,13 +108,13 @@ def test_a_folder_that_cannot_be_listed_is_reported(tmp_path, monkeypatch):
 def test_the_stamp_shows_a_rewrite_that_keeps_size_and_modification_time(tmp_path):
     file = tmp_path / "1.png"
     file.write_text("a")
-    status, (before,) = file.stat(), find_files(tmp_path).stamps
-    assert find_files(tmp_path).stamps == [before]
+    status, (before,) = file.stat(), find_files(tmp_path).files["stamp"].to_pylist()
+    assert find_files(tmp_path).files["stamp"].to_pylist() == [before]
     while file.stat().st_ctime_ns == status.st_ctime_ns:
         time.sleep(0.005)
         file.write_text("b")
         os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
-    (after,) = find_files(tmp_path).stamps
+    (after,) = find_files(tmp_path).files["stamp"].to_pylist()
     assert after != before
     assert 0 <= after < 2**63
 

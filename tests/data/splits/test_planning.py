@@ -1,14 +1,16 @@
 import random
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
-from cxrflow.data.members import Member
-from cxrflow.data.splits.cohort import select_cohort
-from cxrflow.data.splits.planning import BRIDGE, OVER_CAP, STRAY, inner_folds, plan_splits
+from cxrflow.data.images import ImageSet
+from cxrflow.data.splits import cohort as cohorts
+from cxrflow.data.splits import planning
+from cxrflow.data.splits.planning import BRIDGE, OVER_CAP, STRAY, inner_folds
 from cxrflow.errors import CxrflowError
 from cxrflow.options import SplitConfig
 
@@ -23,6 +25,31 @@ PROTOCOLS = [
 ]
 every_protocol = pytest.mark.parametrize("protocol", PROTOCOLS, ids=SplitConfig.key)
 with_and_without_headers = pytest.mark.parametrize("headers", [False, True], ids=["bare", "DICOM"])
+
+
+@dataclass(frozen=True)
+class Member:
+    image_id: str
+    findings: tuple[str, ...] = ()
+    patient_id: str | None = None
+    part: str | None = None
+    issuer: str | None = None
+    study_uid: str | None = None
+
+
+def select_cohort(members, copies, classes):
+    pairs = pa.table({"image_id": [a for a, _ in copies], "copy_id": [b for _, b in copies]})
+    return cohorts.select_cohort(ImageSet.of(list(map(vars, members))), pairs, classes)
+
+
+def plan_splits(cohort, protocol, saved, validation):
+    """With dicts for tables: sides by (repeat, image id), and reasons by image id."""
+    schema = pa.schema({"repeat": pa.int64(), "image_id": pa.string(), "side": pa.int64()})
+    rows = [{"repeat": r, "image_id": image, "side": side} for (r, image), side in saved.items()]
+    plan = planning.plan_splits(cohort, protocol, pa.Table.from_pylist(rows, schema), validation)
+    sides = {(row["repeat"], row["image_id"]): row["side"] for row in plan.sides.to_pylist()}
+    left_out = {row["image_id"]: row["reason"] for row in plan.left_out.to_pylist()}
+    return replace(plan, sides=sides, left_out=left_out)
 
 
 def split(members, protocol=HOLD_OUT, copies=(), saved=None, validation=None):
@@ -40,7 +67,9 @@ def split(members, protocol=HOLD_OUT, copies=(), saved=None, validation=None):
         assert all((np.diff(part) > 0).all() for part in parts)
         assert all(np.array_equal(getattr(fit, part), getattr(before, part)) for part in PARTS)
         assert not any(set(plan.groups[a]) & set(plan.groups[b]) for a, b in combinations(parts, 2))
-    fits = [{p: {cohort.ids[i] for i in getattr(fit, p)} for p in PARTS} for fit in plan.fits]
+    fits = [
+        {p: {cohort.ids[i].as_py() for i in getattr(fit, p)} for p in PARTS} for fit in plan.fits
+    ]
     return fits, plan.left_out
 
 

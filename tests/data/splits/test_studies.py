@@ -10,6 +10,7 @@ import cxrflow
 from cxrflow.data import datasets
 from cxrflow.data.phantoms import draw_phantom
 from cxrflow.data.splits import saved
+from cxrflow.data.splits.seen import unseen_images
 from cxrflow.models import held_out
 from cxrflow.models.manifest import Manifest
 from cxrflow.options import SplitConfig
@@ -95,8 +96,9 @@ def test_outside_data_loses_seen_studies_and_is_resampled_by_study(ws, tmp_path)
             write_view(tmp_path / "outside", study, view)
     ws.ingest(tmp_path / "outside")
     row = ws.store[schemas.MODELS].row(model="m@1")
-    models = [(row, Manifest.load(ws.store, row["manifest"]))]
-    unseen = held_out.unseen_images(ws.store, "outside", models, {}, False)
+    model = Manifest.load(ws.store, row["manifest"])
+    seen = [(row["dataset"], held_out.saved_fit(ws.store, model).seen().ids)]
+    unseen = unseen_images(ws.store, "outside", seen, model.task, {}, False)
     assert unseen.left_out == {"patient trained on": 32}
     assert list(Counter(unseen.groups).values()) == [2] * 4
 
@@ -105,10 +107,12 @@ def test_a_starting_models_studies_are_not_tested_on(ws, tmp_path):
     for study in range(40):
         write_view(tmp_path / "next", study, 2)
     ws.ingest(tmp_path / "next")
-    entries = datasets.read_entries(ws.store, "next")
-    seen = frozenset(e["image_id"] for e in datasets.read_entries(ws.store, "site"))
-    members, paths = datasets.as_members(entries), datasets.paths_by_id(entries)
-    split = saved.make_split(ws.store, "next", members, SplitConfig(test_size=0.5), None, seen)
+    files, seen = (
+        datasets.read_dataset(ws.store, "next"),
+        datasets.read_dataset(ws.store, "site").ids,
+    )
+    paths = {row["image_id"]: row["path"] for row in files.paths().to_pylist()}
+    split = saved.make_split(ws.store, "next", files, SplitConfig(test_size=0.5), None, seen)
     names = [paths[image].rpartition("/")[2] for image in split.ids(split.plan.fits[0].test)]
     assert min(int(name.partition("-")[0]) for name in names) >= len(STUDIES)
     assert split.left_out() == {saved.SEEN_BY_PARENT: 20 - len(names)}

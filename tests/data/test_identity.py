@@ -1,14 +1,20 @@
+import pyarrow as pa
 import pytest
 
-from cxrflow.data.members import Member, as_seen_from, with_headers
+from cxrflow.data.identity import as_seen_from, with_headers
+from cxrflow.data.images import ImageSet
 from cxrflow.data.splits.links import link_images
+
+
+def headers(*columns):
+    return [pa.array(column, pa.string()) for column in columns]
 
 
 def groups(*files):
     """Of (patient id, issuer, study) headers, whose ids the entries have too."""
-    members = [Member(f"{n:03}", patient_id=file[0]) for n, file in enumerate(files)]
-    members = with_headers(members, *zip(*files, strict=True))
-    return link_images(members, []).groups().tolist()
+    rows = [{"image_id": f"{n:03}", "patient_id": file[0]} for n, file in enumerate(files)]
+    images = with_headers(ImageSet.of(rows), *headers(*zip(*files, strict=True)))
+    return link_images(images, pa.table({})).groups().tolist()
 
 
 def test_a_study_ties_its_views_and_their_patient():
@@ -23,8 +29,8 @@ def test_an_id_under_two_issuers_is_two_people_and_with_none_is_either():
 
 
 def test_an_id_from_a_table_is_not_the_issuers():
-    members = [Member("a", patient_id="mine"), Member("b", patient_id="mine")]
-    assert with_headers(members, ["7", "8"], ["east", "west"], [None, None]) == members
+    images = ImageSet.of([{"image_id": image, "patient_id": "mine"} for image in "ab"])
+    assert with_headers(images, *headers(["7", "8"], ["east", "west"], [None, None])) == images
 
 
 @pytest.mark.parametrize(
@@ -42,9 +48,9 @@ def test_a_placeholder_is_no_study(files):
 
 
 def test_another_datasets_id_counts_under_the_same_issuer_or_when_shared():
-    here = [Member("a", patient_id="7", issuer="east"), Member("b", patient_id="8")]
+    here = ImageSet.of([{"patient_id": "7", "issuer": "east"}, {"patient_id": "8"}])
     ids = [("7", "east"), ("7", "west"), ("7", None), ("8", "east"), ("9", None)]
-    foreign = [Member("x", (), patient, None, issuer, "1.5") for patient, issuer in ids]
-    seen = as_seen_from(here, foreign, {"9"})
-    assert [member.patient_id for member in seen] == ["7", None, None, None, "9"]
-    assert {member.study_uid for member in seen} == {"1.5"}
+    foreign = ImageSet.of([{"patient_id": p, "issuer": i, "study_uid": "1.5"} for p, i in ids])
+    seen = as_seen_from(here, foreign, pa.array(["9"]))
+    assert seen["patient_id"].to_pylist() == ["7", None, None, None, "9"]
+    assert set(seen["study_uid"].to_pylist()) == {"1.5"}
