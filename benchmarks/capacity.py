@@ -4,14 +4,18 @@ from benchmarks.bench import Bench, Report
 from benchmarks.filling import fill, image_ids, scoring_tables, with_a_model
 from benchmarks.timing import time_and_peak
 from cxrflow import locations
-from cxrflow.graph import steps
+from cxrflow.graph import builtin
 from cxrflow.store import schemas
 from cxrflow.store.directory import Store
 
 
 def commits(bench: Bench) -> Report:
     ids = image_ids(bench.scaled(20_000))
-    specs = [schemas.FILES, *scoring_tables(with_a_model(bench.scratch, {})), steps.pixels().table]
+    specs = [
+        schemas.FILES,
+        *scoring_tables(with_a_model(bench.scratch, {})),
+        builtin.pixels().table,
+    ]
     for title, tables in (("with pixels", specs), ("--no-pixels", specs[:-1])):
         store = Store(bench.scratch / title)
         store.create()

@@ -12,9 +12,9 @@ from cxrflow.data.phantoms import write_phantoms
 from cxrflow.hashing import content_hash
 from cxrflow.imaging.formats import DECODER_VERSION, PREPROCESSING_VERSION
 from cxrflow.store import schemas
-from cxrflow.store.arrays import to_column
 from cxrflow.store.directory import Store
-from cxrflow.store.schemas import TableSpec
+from cxrflow.store.tables.arrays import to_column
+from cxrflow.store.tables.spec import TableSpec
 
 SMALL = {"networks.*.backbone": "resnet18.a1_in1k", "members.svm.features.kind": "pooled"}
 """Overrides that give the default recipe 512 features."""

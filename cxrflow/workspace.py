@@ -17,19 +17,23 @@ from cxrflow.data.sources.files import Source
 from cxrflow.errors import CxrflowError
 from cxrflow.evaluation import ablate
 from cxrflow.evaluation.ablate import Ablation
-from cxrflow.evaluation.evaluate import Evaluation, evaluate
+from cxrflow.evaluation.evaluate import evaluate
+from cxrflow.evaluation.records import Evaluation, TrainResult
 from cxrflow.graph.job import Job, running
 from cxrflow.graph.stage import WorkerCache
+from cxrflow.graph.step import Step
+from cxrflow.imaging.formats import PREPROCESSING_VERSION
 from cxrflow.locations import Location, absolute, is_file, local_copy, write_bytes
-from cxrflow.models import bundle, extract, score, train
+from cxrflow.models import bundle, extract, score
 from cxrflow.models.bundle import Moved
 from cxrflow.models.extract import ExtractResult
-from cxrflow.models.predictor import Model
+from cxrflow.models.model import Model, find_model, stored_models
+from cxrflow.models.publishing import ThresholdResult, set_threshold
 from cxrflow.models.recipes.loading import builtin_recipes, load_recipe, recipe_file
-from cxrflow.models.recipes.resolved import Request, bind
 from cxrflow.models.score import ScoreResult
-from cxrflow.models.threshold import ThresholdResult, set_threshold
-from cxrflow.models.train import TrainResult
+from cxrflow.models.training import train
+from cxrflow.models.training.resolved import Request, bind
+from cxrflow.models.training.train import Trained
 from cxrflow.options import (
     AUDIT,
     EXECUTION,
@@ -48,22 +52,15 @@ from cxrflow.options import (
     split_config_of,
 )
 from cxrflow.progress import Progress
+from cxrflow.store.catalogue import read_features
 from cxrflow.store.directory import Store
-from cxrflow.store.feature_sets import read_features
-from cxrflow.store.models import check_model_name, find_model
+from cxrflow.store.models import check_model_name
 from cxrflow.store.runs import recorded
 from cxrflow.store.sql.query import query
 from cxrflow.tabular import output_path, write_table
 from cxrflow.upkeep import browse, cleanup
 from cxrflow.upkeep.cleanup import Cleaned
-from cxrflow.upkeep.forget import (
-    Erasure,
-    Whom,
-    finish_erasure,
-    forget,
-    plan_erasure,
-    purge_forgotten,
-)
+from cxrflow.upkeep.forget import Erasure, Whom, finish_erasure, forget, plan_erasure
 from cxrflow.upkeep.repair import repair as repair_store
 from cxrflow.upkeep.verify import Verdict, verify
 
@@ -107,12 +104,10 @@ class Workspace:
         given = {"source": found.path, "recipe": chosen.recipe, "dataset": dataset}
         with self._job("run", options, given) as job:
             resolved = bind(job, request.recipe)
-            reset, preview = options.get("reset_labels", False), train.preview(job, resolved, split)
-            ingested = ingest.ingest(job, found, dataset, labels, reset, preview)
-            trained = train.train(
-                job, ingested.dataset, request, resolved, split, reporting_of(options)
-            )
-        return replace(trained, ingest=ingested)
+            scan = ingest.scan(job, found, dataset, labels, options.get("reset_labels", False))
+            ingested = ingest.register(job, scan, train.preview(job, resolved, split, scan))
+            trained = train.train(job, ingested.dataset, request, resolved, split)
+            return replace(self._tested(job, trained, options), ingest=ingested)
 
     @accepts(LABELS, EXECUTION)
     def ingest(
@@ -121,7 +116,8 @@ class Workspace:
         """Register the images and labels of a folder or file as a dataset."""
         found, labels = Source.find(source), label_options_of(options)
         with self._job("ingest", options, {"source": found.path, "dataset": dataset}) as job:
-            return ingest.ingest(job, found, dataset, labels, options.get("reset_labels", False))
+            scan = ingest.scan(job, found, dataset, labels, options.get("reset_labels", False))
+            return ingest.register(job, scan)
 
     @accepts(EXECUTION)
     def extract(
@@ -153,19 +149,18 @@ class Workspace:
         request = Request.checked(chosen.recipe, chosen.set, chosen.name)
         require_dataset(self.store, dataset)
         with self._job("train", options, {"dataset": dataset, "recipe": chosen.recipe}) as job:
-            return train.train(
-                job, dataset, request, bind(job, request.recipe), split, reporting_of(options)
-            )
+            trained = train.train(job, dataset, request, bind(job, request.recipe), split)
+            return self._tested(job, trained, options)
 
     @accepts(EXECUTION)
     def score(
         self, source: Location, *, model: str, out: Location | None = None, **options: Any
     ) -> ScoreResult:
         """Predict what is new in a source; ``out`` (.csv, .parquet) gets a row for every file."""
-        row, path = find_model(self.store, model), output_path(out)
+        stored, path = find_model(self.store, model), output_path(out)
         found = Source.find(source)
         with self._job("score", options, {"source": found.path, "model": model, "out": out}) as job:
-            return score.score(job, found, row, path)
+            return score.score(job, found, stored, path)
 
     @accepts(REPORTING, AUDIT, EXECUTION)
     def evaluate(
@@ -175,9 +170,9 @@ class Workspace:
 
         Several models are compared on the images that none has seen, and give a list.
         """
-        rows = [find_model(self.store, name) for name in (model, *others)]
+        models = [find_model(self.store, name) for name in (model, *others)]
         with self._job("evaluate", options, {"model": [model, *others], "dataset": dataset}) as job:
-            results = evaluate(job, rows, dataset, reporting_of(options))
+            results = evaluate(job, models, dataset, reporting_of(options))
         return results if others else results[0]
 
     @accepts(EXECUTION)
@@ -193,10 +188,10 @@ class Workspace:
         """Set a model name's operating point to a target sensitivity, or ``clear`` it."""
         if {label is None, sensitivity is None} != {clear}:
             raise CxrflowError("Give both --class and --sensitivity, or else --clear alone.")
-        row = find_model(self.store, model)
+        stored = find_model(self.store, model)
         given = {"model": model, "label": label, "sensitivity": sensitivity, "clear": clear or None}
         with self._job("threshold", options, given) as job:
-            return set_threshold(job, row, label, sensitivity)
+            return set_threshold(job, stored, label, sensitivity)
 
     def explain(
         self,
@@ -210,9 +205,7 @@ class Workspace:
         """Draw a class's heat map, and list the training images that support the prediction."""
         from cxrflow.explain.explanation import explain
 
-        return explain(
-            self.store, image, model, label=label, out=out, execution=Execution("inline", device)
-        )
+        return explain(self.model(model, device=device), image, label, out)
 
     def similar(
         self,
@@ -266,11 +259,13 @@ class Workspace:
 
     def model(self, name: str, *, device: Device = "auto", precision: Precision = "auto") -> Model:
         """``NAME@N``, or what was last trained under ``NAME``, for predictions in this process."""
-        return Model(self.store, name, Execution("inline", device, precision))
+        return replace(
+            find_model(self.store, name), execution=Execution("inline", device, precision)
+        )
 
     def ablate(self, model: str) -> list[Ablation]:
         """Ablate a model's members, networks and scales, from cached features."""
-        return ablate.ablate(self.store, model)
+        return ablate.ablate(find_model(self.store, model))
 
     def show(self, image: Location) -> dict[str, Any]:
         """All that is stored on the image with this id, start of an id, or path."""
@@ -293,18 +288,15 @@ class Workspace:
         if not repair:
             return verify(self.store)
         self.store.require()
-        inline = Execution("inline")
-        with running(self.store, inline, self._progress, self._cache, "repair", {}, True) as job:
+        with self._running(Execution("inline"), "repair", {}, exclusive=True) as job:
             return repair_store(job)
 
     def compact(self, *, purge: bool = False) -> Cleaned:
         """Merge small files and refresh indexes. ``purge`` frees all old versions at once."""
         with self._upkeep("compact", {"purge": purge}, exclusive=purge):
             before = self.store.size()
-            if not purge:
-                cleanup.tidy_store(self.store)
-            elif finish_erasure(self.store) is None:
-                cleanup.compact_alone(self.store, purge_forgotten)
+            if not purge or finish_erasure(self.store) is None:
+                cleanup.compact(self.store, purge)
             return Cleaned(before, self.store.size(), [])
 
     def remove(
@@ -342,7 +334,7 @@ class Workspace:
 
     def export(self, model: str, file: Location) -> Moved:
         """Write a model as one file, with no path or patient id in it."""
-        return bundle.export_model(self.store, model, file)
+        return bundle.export_model(find_model(self.store, model), file)
 
     def import_(self, file: Location, *, name: str | None = None) -> Moved:
         """Add an exported model to this store."""
@@ -350,10 +342,16 @@ class Workspace:
             check_model_name(name)
         with local_copy(absolute(file)) as path:
             index = bundle.read_index(path)
-            self.store.create()
-            with self._upkeep("import", {"file": file, "name": name}, exclusive=False) as run:
-                added = bundle.import_model(self.store, path, index, name, run["run_id"])
-                return Moved(added.row["model"], str(file), added.threshold_error)
+            with self._job("import", {}, {"file": file, "name": name}) as job:
+                model, threshold_error = bundle.import_model(job, path, index, name)
+                return Moved(model.name, str(file), threshold_error)
+
+    def _tested(self, job: Job, trained: Trained, options: Mapping[str, Any]) -> TrainResult:
+        model = find_model(self.store, trained.model)
+        [found] = evaluate(job, [model], None, reporting_of(options))
+        return TrainResult(
+            **vars(trained), metrics=found.metrics, audit=found.audit, report=found.report
+        )
 
     def _upkeep(
         self, command: str, given: Mapping[str, Any], exclusive: bool
@@ -368,8 +366,18 @@ class Workspace:
     ) -> AbstractContextManager[Job]:
         arguments = {k: v for k, v in {**given, **options}.items() if v is not None}
         self._finish_erasure()
-        execution = Execution(**given_for(Execution, options))
-        return running(self.store, execution, self._progress, self._cache, command, arguments)
+        return self._running(Execution(**given_for(Execution, options)), command, arguments)
+
+    def _running(
+        self, execution: Execution, command: str, given: Mapping[str, Any], exclusive: bool = False
+    ) -> AbstractContextManager[Job]:
+        shared = self._progress, self._cache, self._steps_in_use
+        return running(self.store, execution, *shared, command, given, exclusive)
+
+    def _steps_in_use(self) -> list[list[Step]]:
+        models = [model.manifest for model in stored_models(self.store)]
+        steps = [m.stored_steps() for m in models if m.preprocessing == PREPROCESSING_VERSION]
+        return steps + [[step] for step in extract.extracted_steps(self.store).values()]
 
     def _finish_erasure(self) -> None:
         """No job may use images that an interrupted ``forget`` has yet to erase."""

@@ -9,19 +9,19 @@ from pathlib import Path
 
 from cxrflow.commands.job_file import JobFile
 from cxrflow.models.recipes.spec import Recipe
-from cxrflow.store import schemas
+from cxrflow.store import schemas, step_tables
 from cxrflow.store.tables.checksums import CHECKSUM
 
 
 def documents() -> dict[str, str]:
     """The text of each file, by its path from this folder."""
     examples = [
-        schemas.pixels_table("<fingerprint>", 224),
-        schemas.vectors_table("<fingerprint>", 2048),
-        schemas.maps_table("<fingerprint>", (14, 14, 512)),
-        schemas.scores_table("<fingerprint>"),
-        schemas.codes_table("<fingerprint>"),
-        schemas.predictions_table("<fingerprint>"),
+        step_tables.pixels("<fingerprint>", 224),
+        step_tables.vectors("<fingerprint>", 2048),
+        step_tables.maps("<fingerprint>", (14, 14, 512)),
+        step_tables.scores("<fingerprint>"),
+        step_tables.codes("<fingerprint>"),
+        step_tables.predictions("<fingerprint>"),
     ]
     tables = {
         spec.name: {
@@ -29,7 +29,7 @@ def documents() -> dict[str, str]:
             "index": spec.index,
             "columns": {field.name: str(field.type) for field in [*spec.schema, CHECKSUM]},
         }
-        for spec in (*schemas.FIXED, *examples)
+        for spec in (*schemas.FIXED.values(), *examples)
     }
     contents = {
         "tables.json": {

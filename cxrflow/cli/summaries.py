@@ -7,13 +7,11 @@ from cxrflow.cli.printing import Output, metric, percent, plural
 
 if TYPE_CHECKING:
     from cxrflow.data.ingest import IngestResult
-    from cxrflow.evaluation.audit.checks import Check
-    from cxrflow.evaluation.evaluate import Evaluation
+    from cxrflow.evaluation.records import Check, Evaluation, TrainResult
     from cxrflow.models.bundle import Moved
     from cxrflow.models.extract import Counts, ExtractResult
+    from cxrflow.models.publishing import ThresholdResult
     from cxrflow.models.score import ScoreResult
-    from cxrflow.models.threshold import ThresholdResult
-    from cxrflow.models.train import TrainResult
     from cxrflow.upkeep.cleanup import Cleaned
     from cxrflow.upkeep.forget import Erasure
     from cxrflow.upkeep.verify import Verdict

@@ -11,7 +11,7 @@ from cxrflow.data.identity import with_headers
 from cxrflow.data.images import ImageSet, mapped
 from cxrflow.data.patients import known_patient
 from cxrflow.errors import CxrflowError
-from cxrflow.graph import steps
+from cxrflow.graph.builtin import IMAGES
 from cxrflow.hashing import fingerprint
 from cxrflow.store import datasets as stored
 from cxrflow.store.directory import Store
@@ -65,7 +65,7 @@ def copies_among(store: Store, ids: pa.Array) -> pa.Table:
     """Pairs of image_id and copy_id that are one picture, among decoded images."""
     from cxrflow.data.copies import find_copies
 
-    first, second = find_copies(steps.IMAGES.rows(store, ids).load()).T
+    first, second = find_copies(IMAGES.rows(store, ids).load()).T
     return pa.table({"image_id": ids.take(first), "copy_id": ids.take(second)})
 
 

@@ -1,6 +1,6 @@
 """Register a source's images and labels as a dataset."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ from cxrflow.data.splits.cohort import conflicting_copies
 from cxrflow.errors import CxrflowError
 from cxrflow.graph.compute import compute
 from cxrflow.graph.job import Job
-from cxrflow.graph.steps import Step
+from cxrflow.graph.step import Step
 from cxrflow.locations import local_copy
 from cxrflow.options import LABEL_FILES
 from cxrflow.store import datasets as stored
@@ -109,18 +109,6 @@ def register(job: Job, scan: Scan, wanted: Sequence[Step] = ()) -> IngestResult:
         files_without_row=len(labelling.files_without_row),
         **_describe(job, name),
     )
-
-
-def ingest(
-    job: Job,
-    source: Source,
-    dataset: str | None,
-    options: Mapping[str, str],
-    reset_labels: bool,
-    preview: Callable[[Scan], Sequence[Step]] | None = None,
-) -> IngestResult:
-    found = scan(job, source, dataset, options, reset_labels)
-    return register(job, found, preview(found) if preview else ())
 
 
 def _save_source(job: Job, dataset: str, scan: Scan, files: ImageSet) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,12 @@ from cxrflow.data.splits.given import PARTS
 from cxrflow.data.splits.planning import inner_folds
 from cxrflow.data.splits.seen import SavedFit
 from cxrflow.errors import CxrflowError
-from cxrflow.models.fitting import fit_metrics
-from cxrflow.models.held_out import saved_fit
-from cxrflow.models.manifest import Manifest, fusion_of, settings_of
-from cxrflow.models.recipes.spec import SVM, Codebook
+from cxrflow.graph.step import Worker
+from cxrflow.models.fusion import Fusion
+from cxrflow.models.heads.head import TrainingSet
+from cxrflow.models.manifest import Manifest
+from cxrflow.models.model import Model
 from cxrflow.store.directory import Store
-from cxrflow.store.models import find_model
-
-_MOST_SCALES = 5
 
 
 @dataclass(frozen=True)
@@ -36,13 +33,12 @@ class Ablation:
     gain: float | None = None
 
 
-def ablate(store: Store, reference: str) -> list[Ablation]:
-    model = Manifest.load(store, find_model(store, reference)["manifest"])
-    members, fit = model.recipe.members, saved_fit(store, model)
-    train, validation, test = map(fit.labelled, PARTS)
+def ablate(stored: Model) -> list[Ablation]:
+    store, model, members = stored.store, stored.manifest, stored.manifest.recipe.members
+    train, validation, test = map(stored.saved_fit.labelled, PARTS)
     if not test:
         raise CxrflowError(
-            f"This store has no test images of {reference}. Use the one that trained it."
+            f"This store has no test images of {stored.name}. Use the one that trained it."
         )
     scores = {name: model.scores(name).rows(store, test.ids).load() for name in members}
     unseen = store.artifacts.arrays(model.held_out) if model.balance and model.held_out else None
@@ -67,7 +63,7 @@ def ablate(store: Store, reference: str) -> list[Ablation]:
         )
         rows.append(Ablation("added", networks[:count], after, reduction, gain))
     for name in members:
-        rows += _scale_subsets(store, model, name, train, validation, test)
+        rows += _subsets(store, model, name, train, validation, test)
     return rows
 
 
@@ -79,42 +75,37 @@ def _measure(
 ) -> dict[str, Any]:
     """Decide by the model's rule from some members alone, calibrated on their held-out scores."""
     prevalence = model.balance.prevalence if model.balance else None
-    fusion = fusion_of(model.recipe, model.classes, prevalence, list(scores))
+    fusion = Fusion.of(model.recipe, model.task, prevalence, list(scores))
     if held_out is not None:
         fusion = fusion.calibrated(fusion.logits(held_out[0]), held_out[1])
     decided = fusion.decide(fusion.logits(list(scores.values())))
-    return fit_metrics(test.targets, *decided, model.classes)
+    return model.task.metrics(test.targets, *decided)
 
 
-def _scale_subsets(
+def _subsets(
     store: Store, model: Manifest, name: str, train: SavedFit, validation: SavedFit, test: SavedFit
 ) -> Iterator[Ablation]:
-    """Fit the member's head again on each subset of its stored histograms."""
-    from cxrflow import heads
-
-    member, seed = model.recipe.members[name], model.protocol.seed
-    if not isinstance(member.encoder, Codebook) or len(member.encoder.scales) < 2:
+    """Fit the member's head again on each part of its stored vectors that its encoder names."""
+    recipe, member, seed = model.recipe, model.recipe.members[name], model.protocol.seed
+    if not (subsets := list(member.encoding.subsets())):
         return
-    scales = member.encoder.scales
     known, checked, unknown = (
         model.vectors(name).rows(store, part.ids).load() for part in (train, validation, test)
     )
-    scale_of = np.repeat(scales, member.encoder.words)
-    folds = inner_folds(
-        model.task.strata(train.targets), train.groups, model.recipe.inner_folds, seed
-    )
-    counts = range(1, len(scales) + 1) if len(scales) <= _MOST_SCALES else (1, len(scales))
-    for subset in (subset for count in counts for subset in combinations(scales, count)):
-        columns = np.isin(scale_of, subset)
-        head = (
-            heads.KernelSVM(**settings_of(member.head), seed=seed, balanced=model.recipe.balanced)
-            if isinstance(member.head, SVM)
-            else heads.DictionaryClassifier(**settings_of(member.head))
-        )
-        out_of_fold, held_out = head.fit(known[:, columns], train.targets, folds).held_out_, None
+    folds = inner_folds(model.task.strata(train.targets), train.groups, recipe.inner_folds, seed)
+    how = model.task, train.targets, folds, seed, recipe.balanced
+
+    def score(estimator: Any, part: SavedFit, vectors: np.ndarray) -> np.ndarray:
+        return member.head.score(estimator, part.ids.to_pylist(), vectors)["scores"]
+
+    for parts, columns in subsets:
+        data = TrainingSet(train.ids.to_pylist(), known[:, columns], *how)
+        estimator, held_out = member.head.fit(Worker(store), model.fitted[name], data), None
         if validation:
-            held_out = [head.class_scores(checked[:, columns])], validation.targets
-        elif model.held_out and out_of_fold:
+            held_out = [score(estimator, validation, checked[:, columns])], validation.targets
+        elif model.held_out and (out_of_fold := estimator.held_out_):
             held_out = [out_of_fold.scores], train.targets[out_of_fold.rows]
-        metrics = _measure(model, {name: head.class_scores(unknown[:, columns])}, test, held_out)
-        yield Ablation("scales", [f"{name} {scale}x{scale}" for scale in subset], metrics)
+        metrics = _measure(
+            model, {name: score(estimator, test, unknown[:, columns])}, test, held_out
+        )
+        yield Ablation("scales", [f"{name} {part}" for part in parts], metrics)

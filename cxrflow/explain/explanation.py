@@ -13,16 +13,13 @@ from cxrflow.data.splits.seen import SavedFit
 from cxrflow.errors import CxrflowError
 from cxrflow.explain.handle import ImageHandle, stored_paths
 from cxrflow.explain.heat import heat_maps
-from cxrflow.graph.steps import Step
+from cxrflow.graph.step import Step
 from cxrflow.imaging.drawing import Picture, Tile, explanation_sheet
 from cxrflow.locations import Location, check_writable, is_file, replacing
-from cxrflow.models.held_out import saved_fit
 from cxrflow.models.manifest import Manifest
-from cxrflow.models.recipes.spec import Dictionary
-from cxrflow.options import Execution
+from cxrflow.models.model import Model
 from cxrflow.store.datasets import find_files, find_headers
 from cxrflow.store.directory import Store
-from cxrflow.store.models import find_model
 from cxrflow.store.neighbours import nearest
 
 _SHOWN = 6
@@ -58,37 +55,27 @@ class Explanation:
     out: str
 
 
-def explain(
-    store: Store,
-    image: Location,
-    model: str,
-    *,
-    label: str | None = None,
-    out: Location,
-    execution: Execution,
-) -> Explanation:
+def explain(model: Model, image: Location, label: str | None, out: Location) -> Explanation:
     """Draw into ``out`` why the model scores ``label``, by default the class that it predicts."""
-    row = find_model(store, model)
-    manifest = Manifest.load(store, row["manifest"])
+    store, manifest, execution = model.store, model.manifest, model.execution
     if label is not None and label not in manifest.classes:
         raise CxrflowError(
-            f"{row['model']} has no class {label!r}. Use one of {', '.join(manifest.classes)}."
+            f"{model.name} has no class {label!r}. Use one of {', '.join(manifest.classes)}."
         )
     handle = ImageHandle.find(store, image)
     out = _destination(out, handle)
     sizes = sorted({fitted.size for fitted in manifest.fitted.values()})
     pixels = {size: handle.pixels(size)[None] for size in sizes}
 
-    final, members = manifest.predictions(), manifest.recipe.members
-    coded = [name for name, member in members.items() if isinstance(member.head, Dictionary)]
+    final, members, coded = manifest.predictions(), manifest.recipe.members, manifest.dictionaries
     wanted = [final, *map(manifest.vectors, members), *map(manifest.scores, coded)]
     rows = handle.rows(wanted, execution)
     [predicted] = rows[final].to_pylist()
     explained = predicted["label"] if label is None else label
     number = manifest.classes.index(explained)
-    [heat] = heat_maps(store, manifest, pixels, [number], execution, [handle.image_id])
+    [heat] = heat_maps(model, pixels, [number], execution, [handle.image_id])
 
-    fit = saved_fit(store, manifest)
+    fit = model.saved_fit
     training = fit.labelled("train")
     kind: Kind = "atom" if coded else "neighbour"
     if coded:
@@ -99,7 +86,7 @@ def explain(
 
     result = Explanation(
         image_id=handle.image_id,
-        model=row["model"],
+        model=model.name,
         label=predicted["label"],
         confidence=predicted["confidence"],
         explained=explained,
@@ -150,7 +137,7 @@ def _atoms(
     totals: Counter[str] = Counter()
     for name, share in zip(coded, weights / weights.sum(), strict=True):
         vectors, [code] = manifest.vectors(name), rows[manifest.scores(name)].to_pylist()
-        length = np.linalg.norm(vectors.column.of(rows[vectors]))
+        length = np.linalg.norm(vectors.values(rows[vectors]))
         for atom, coefficient in zip(code["atom_ids"], code["coefficients"], strict=True):
             totals[atom] += share * coefficient / length
     return [(atom, float(total)) for atom, total in totals.most_common() if total > 0]
@@ -161,7 +148,7 @@ def _neighbours(
 ) -> list[tuple[str, float]]:
     """Training images by their cosine with the image, in the features of the first member."""
     step = manifest.vectors(manifest.lead)
-    [vector] = step.column.of(rows[step])
+    [vector] = step.values(rows[step])
     found = nearest(
         handle.store, step.name, vector, _CANDIDATES, without=handle.image_id, among=training
     )

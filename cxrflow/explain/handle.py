@@ -1,21 +1,20 @@
 """The one image that a command looks at, whether it is stored, a new file, or both."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cxrflow.engine.contract import Slot
 from cxrflow.errors import CxrflowError
-from cxrflow.graph import steps
-from cxrflow.graph.outdated import outdated_among
-from cxrflow.graph.stage import StagePlan, outcomes, work_batch
-from cxrflow.graph.steps import Step
-from cxrflow.graph.threads import single_threaded
-from cxrflow.hardware import usable_cores
+from cxrflow.graph import builtin
+from cxrflow.graph.compute import Interactive
+from cxrflow.graph.planning import find_pending
+from cxrflow.graph.step import FileStep, Step
 from cxrflow.hashing import content_hash
 from cxrflow.imaging.drawing import Picture
 from cxrflow.imaging.formats import MAX_FILE_BYTES
@@ -23,9 +22,10 @@ from cxrflow.imaging.refusals import OUT_OF_MEMORY
 from cxrflow.imaging.resizing import resize
 from cxrflow.locations import Location, absolute, is_file, read_bytes
 from cxrflow.options import Execution
-from cxrflow.store import schemas
+from cxrflow.store.datasets import read_files
 from cxrflow.store.directory import Store
-from cxrflow.upkeep.browse import resolve_image
+from cxrflow.store.outdated import outdated_among
+from cxrflow.store.sql.query import query
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,11 @@ class ImageHandle:
         paths = stored_paths(self.store, [self.image_id]).get(self.image_id, [])
         return next((path for path in paths if self.is_in(path)), None)
 
+    @cached_property
+    def metadata(self) -> dict[str, Any] | None:
+        """Its size and header tags, unless the store has never seen it or has erased it."""
+        return self.store[builtin.IMAGES.table].row(image_id=self.image_id)
+
     def is_in(self, path: str) -> bool:
         try:
             return is_file(path) and content_hash(_read(path)) == self.image_id
@@ -59,9 +64,9 @@ class ImageHandle:
 
     def pixels(self, size: int) -> np.ndarray:
         """uint8 (size, size), as a network of that size sees the image."""
-        step = steps.pixels(size)
+        step = builtin.pixels(size)
         if (row := self.stored(step)) is not None:
-            return step.column.of(row)[0]
+            return step.values(row)[0]
         if self._original is None:
             raise self._lost(size)
         return resize(self._original, size)
@@ -70,22 +75,22 @@ class ImageHandle:
         """The best there is to show: the original, else the largest stored of these sizes."""
         if self._original is not None:
             return Picture(self._original, self._original.shape[1] / self._original.shape[0])
-        facts = self.store[schemas.IMAGES].row(image_id=self.image_id)
-        for size in sorted({steps.KEPT_SIZE, *sizes}, reverse=True):
-            step = steps.pixels(size)
-            if facts and (row := self.stored(step)) is not None:
-                return Picture(step.column.of(row)[0], facts["width"] / facts["height"])
-        raise self._lost(steps.KEPT_SIZE)
+        metadata = self.metadata
+        for size in sorted({builtin.KEPT_SIZE, *sizes}, reverse=True):
+            step = builtin.pixels(size)
+            if metadata and (row := self.stored(step)) is not None:
+                return Picture(step.values(row)[0], metadata["width"] / metadata["height"])
+        raise self._lost(builtin.KEPT_SIZE)
 
     @cached_property
     def is_stale(self) -> bool:
         """Whether its stored rows come from pixels that the decoder no longer gives."""
         if not outdated_among(self.store, [self.image_id]) or self._original is None:
             return False
-        kept = steps.pixels()
+        kept = builtin.pixels()
         row = self._row(kept)
         return row is None or not np.array_equal(
-            kept.column.of(row)[0], resize(self._original, steps.KEPT_SIZE)
+            kept.values(row)[0], resize(self._original, builtin.KEPT_SIZE)
         )
 
     def stored(self, step: Step) -> pa.Table | None:
@@ -97,32 +102,22 @@ class ImageHandle:
 
     def rows(self, wanted: Sequence[Step], execution: Execution) -> dict[Step, pa.Table]:
         """The image's row of each step: the stored one, else one that is computed here."""
-        found: dict[Step, pa.Table] = {}
-        needed, missing = set(wanted), []
-        for step in reversed(steps.in_order(wanted)):
-            if step in needed and (row := self.stored(step)) is not None:
-                found[step] = row
-            elif step in needed:
-                missing.append(step)
-                needed.update(step.inputs)
-        if missing:
-            found |= self._compute(missing[::-1], execution)
-        return {step: found[step] for step in wanted}
-
-    def _compute(self, pending: list[Step], execution: Execution) -> dict[Step, pa.Table]:
-        from_file = [step for step in pending if step.load is None]
-        if from_file and self._original is None:
-            raise self._lost(from_file[0].column.shape[0])
-        plan = StagePlan(
-            self.store, execution, tuple(pending), frozenset(pending), interactive=True
+        found = cache(self.stored)
+        masks = find_pending(
+            wanted, np.ones(1, bool), lambda s, _: np.array([found(s) is not None])
         )
-        with single_threaded(pending):
-            stage = plan(Slot(gpu=execution.device != "cpu", cores=usable_cores()))
-            rows = stage(work_batch([self.image_id], [self.file or ""], pending))
-        [(_, error)] = outcomes(rows)
-        if error is not None:
+        pending = tuple(step for step, mask in masks.items() if mask.any())
+        if (
+            sizes := [s.size for s in pending if isinstance(s, FileStep)]
+        ) and self._original is None:
+            raise self._lost(sizes[0])
+        files = pa.table(
+            {"image_id": [self.image_id], "path": [self.file or ""] if sizes else [""]}
+        )
+        made, errors = Interactive(self.store, execution, pending, pending)(files)
+        for error in errors.values():
             raise CxrflowError(f"{error} ({self.file})")
-        return {step: rows[step.name] for step in pending}
+        return {step: made[step] if step in made else found(step) for step in wanted}
 
     @cached_property
     def _original(self) -> np.ndarray | None:
@@ -149,10 +144,34 @@ def _read(path: str) -> bytes:
 
 def stored_paths(store: Store, ids: Sequence[str]) -> dict[str, list[str]]:
     """The paths at which each image was last seen, in order; none for an unknown image."""
-    if not ids:
-        return {}
-    files = store[schemas.FILES].read(pc.field("image_id").isin(ids), ["image_id", "path"])
+    files = read_files(store, pc.field("image_id").isin(pa.array(ids, pa.string())))
     paths: dict[str, list[str]] = {}
     for row in files.sort_by("path").to_pylist():
         paths.setdefault(row["image_id"], []).append(row["path"])
     return paths
+
+
+def resolve_image(store: Store, image: str) -> str:
+    """The id of a file, of a stored path whose file is gone, or of the start of an id."""
+    path = absolute(image)
+    if is_file(path):
+        return content_hash(read_bytes(path, MAX_FILE_BYTES))
+    if re.fullmatch(r"[0-9a-fA-F]{6,64}", image):
+        sql = """select image_id from (select image_id from images union select image_id from files)
+                 where starts_with(image_id, ?) limit 2"""
+        ids = query(store, sql, [image.lower()])["image_id"].to_pylist()
+        if len(ids) > 1:
+            raise CxrflowError(f"Several image ids start with {image}. Give more of the id.")
+    else:
+        sql = "select image_id from files where path = ? and image_id is not null"
+        ids = query(store, sql, [path])["image_id"].to_pylist()
+    if not ids:
+        raise unknown_image(image)
+    return str(ids[0])
+
+
+def unknown_image(image: object) -> CxrflowError:
+    return CxrflowError(
+        f"The store has no image {image}. Give a file that was ingested, extracted or scored, "
+        "or the first 6 or more digits of its id."
+    )

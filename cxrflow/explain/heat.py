@@ -6,35 +6,30 @@ its own padding. So the same weights are applied to training images of the other
 their mean map is taken off.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from cxrflow.errors import CxrflowError
 from cxrflow.explain.references import Pixels, references
-from cxrflow.graph.steps import StoredDictionary, Worker, in_order
-from cxrflow.graph.threads import single_threaded
+from cxrflow.graph.stage import single_threaded
+from cxrflow.graph.step import Worker, in_order
 from cxrflow.imaging.drawing import stretch
-from cxrflow.models.manifest import Fitted, Manifest, settings_of
-from cxrflow.models.recipes.spec import SVM, Codebook, Dictionary, Member
+from cxrflow.models.manifest import Manifest
+from cxrflow.models.model import Model
+from cxrflow.models.parts import Fitted
+from cxrflow.models.recipes.spec import Member
 from cxrflow.options import Execution
-from cxrflow.store.directory import Store
 
 if TYPE_CHECKING:
-    from cxrflow.heads import BagOfWords
     from cxrflow.nets.saliency import Activations
 
 HEAT_SIZE = 224
 
-Attribution = Callable[["Activations", np.ndarray], list[np.ndarray]]
-
 
 def heat_maps(
-    store: Store,
-    manifest: Manifest,
+    model: Model,
     pixels: Mapping[int, np.ndarray],
     labels: Sequence[int],
     execution: Execution,
@@ -46,22 +41,28 @@ def heat_maps(
     or is 0 throughout if no place raises the score. Give ``ids`` for images that
     may be training images, so that a dictionary leaves their own atoms out as in scoring.
     """
+    manifest, task = model.manifest, model.manifest.task
     images = _images(manifest, pixels, labels)
     heat = np.zeros((len(images), HEAT_SIZE, HEAT_SIZE), np.float32)
     if not images:
         return heat
-    ids = ids or [""] * len(images)
-    others, compared = references(store, manifest, images, labels, ids)
-    worker = Worker(store, execution.on(gpu=True)[0], "fp32")
+    ids = list(ids) if ids else [""] * len(images)
+    others, compared = references(model, images, labels, ids)
+    worker = Worker(model.store, execution.on(gpu=True)[0])
     with single_threaded(in_order([manifest.predictions()])):
         for member, fitted, passes in _passes(manifest, [*images, *others], worker):
             own, theirs = passes[: len(images)], passes[len(images) :]
-            features = np.stack([found.features for found in own])
-            head = _Head(worker, member, fitted, np.asarray(labels), ids)
-            gradients, spread = head.weigh(features)
+            vectors, encoding = np.stack([found.features for found in own]), member.encoding
+            if (encoder := encoding.load(worker, fitted, task)) is not None:
+                vectors = encoder.transform(vectors)
+            estimator = member.head.load(worker, fitted, task)
+            gradients = member.head.gradients(estimator, ids, vectors, np.asarray(labels))
             for image, gradient in enumerate(gradients):
-                usual = [_per_pixel(spread(theirs[i], gradient)) for i in compared[image]]
-                lead = _per_pixel(spread(own[image], gradient)) - np.mean(usual, axis=0)
+                this, *usual = (
+                    _per_pixel(encoding.attribute(encoder, found, gradient))
+                    for found in (own[image], *(theirs[i] for i in compared[image]))
+                )
+                lead = this - np.mean(usual, axis=0)
                 # Heads score in units of their own, so each member's map is brought to one scale.
                 heat[image] += member.weight * _peak_at_one(lead)
     return _peak_at_one(heat)
@@ -95,59 +96,6 @@ def _passes(
             if key not in passes:
                 passes[key] = [activations(network, tap, i[size], worker.device) for i in images]
             yield member, fitted, passes[key]
-
-
-@dataclass(frozen=True)
-class _Head:
-    """A member's encoder and head, asked about one class for each of some images."""
-
-    worker: Worker
-    member: Member
-    fitted: Fitted
-    labels: np.ndarray
-    ids: Sequence[str]
-
-    def weigh(self, features: np.ndarray) -> tuple[np.ndarray, Attribution]:
-        """Each image's gradient, and the function that carries one back to places."""
-        from cxrflow.heads import BagOfWords
-        from cxrflow.heads.fusion import linear_scores
-        from cxrflow.nets.saliency import Activations
-        from cxrflow.nets.weights import output_layer
-
-        artifacts, encoder = self.worker.store.artifacts, self.member.encoder
-        if isinstance(encoder, Codebook):
-            assert self.fitted.codebook is not None
-            words = BagOfWords(**settings_of(encoder))
-            words.from_arrays(artifacts.arrays(self.fitted.codebook))
-            return self._gradients(words.transform(features)), partial(_word_weights, words)
-        if self.member.uses_output_layer:
-            matrix, bias = output_layer(artifacts.path(self.fitted.weights))
-            gradients = self._gradients(linear_scores(features, matrix, bias)) @ matrix
-            return gradients, Activations.contributions
-        return self._gradients(features), Activations.contributions
-
-    def _gradients(self, vectors: np.ndarray) -> np.ndarray:
-        """The head's gradients at what it sees, which for a softmax is the logits."""
-        from cxrflow.heads import KernelSVM
-        from cxrflow.heads.fusion import log_odds_gradients
-
-        head, fitted = self.member.head, self.fitted
-        if isinstance(head, SVM):
-            assert fitted.head is not None
-            arrays = self.worker.store.artifacts.arrays(fitted.head)
-            svm = KernelSVM(**settings_of(head)).from_arrays(arrays)
-            return svm.lead_gradients(vectors, self.labels)
-        if isinstance(head, Dictionary):
-            assert fitted.head is not None and fitted.atoms is not None
-            known = StoredDictionary.load(settings_of(head), fitted.head, fitted.atoms, self.worker)
-            return known.classifier.lead_gradients(vectors, self.labels, known.own_atoms(self.ids))
-        return log_odds_gradients(vectors, self.labels)
-
-
-def _word_weights(
-    words: "BagOfWords", found: "Activations", gradient: np.ndarray
-) -> list[np.ndarray]:
-    return list(words.word_weights(found.features[None], gradient[None]))
 
 
 def _per_pixel(grids: Sequence[np.ndarray]) -> np.ndarray:

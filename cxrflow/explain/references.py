@@ -10,8 +10,7 @@ from PIL import Image, ImageFilter
 
 from cxrflow.errors import CxrflowError
 from cxrflow.explain.handle import ImageHandle
-from cxrflow.models.held_out import saved_fit
-from cxrflow.models.manifest import Manifest
+from cxrflow.models.model import Model
 from cxrflow.store.datasets import read_headers
 from cxrflow.store.directory import Store
 
@@ -25,11 +24,7 @@ _BLUR = 1 / 16
 
 
 def references(
-    store: Store,
-    manifest: Manifest,
-    images: Sequence[Pixels],
-    labels: Sequence[int],
-    ids: Sequence[str],
+    model: Model, images: Sequence[Pixels], labels: Sequence[int], ids: Sequence[str]
 ) -> tuple[list[Pixels], list[list[int]]]:
     """Reference images, and for each of ``images`` the positions of its own among them.
 
@@ -37,8 +32,8 @@ def references(
     the store has none, as with an imported model, its other images stand in, and as a last
     resort a blurred copy of the image.
     """
-    training = saved_fit(store, manifest).labelled("train")
-    positives = manifest.task.positives(training.targets)
+    store, training = model.store, model.saved_fit.labelled("train")
+    positives = training.task.positives(training.targets)
     # Ids are hashes, so their order is a fixed shuffle.
     by_class = [np.flatnonzero(column)[:_TRIED].tolist() for column in positives.T]
     rows = [row for row in chain(*zip_longest(*by_class)) if row is not None][:_TRIED]

@@ -7,14 +7,13 @@ import pyarrow as pa
 
 from cxrflow.errors import CxrflowError
 from cxrflow.explain.handle import ImageHandle, stored_paths
-from cxrflow.graph import steps
+from cxrflow.graph.step import Step
 from cxrflow.locations import Location
-from cxrflow.models.manifest import Manifest
+from cxrflow.models.extract import extracted_steps
+from cxrflow.models.model import find_model, stored_models
 from cxrflow.options import Execution
-from cxrflow.store import schemas
+from cxrflow.store.catalogue import feature_sets
 from cxrflow.store.directory import Store
-from cxrflow.store.feature_sets import feature_sets
-from cxrflow.store.models import find_model
 from cxrflow.store.neighbours import ensure_vector_index, nearest
 from cxrflow.store.sql.query import query
 
@@ -86,9 +85,8 @@ def _feature_set(store: Store, name: str | None) -> _FeatureSet:
 
 
 def _of_newest_model(store: Store) -> str | None:
-    models = store[schemas.MODELS].read(columns=["model", "members", "created"]).to_pylist()
-    newest = max(models, key=lambda row: row["created"], default=None)
-    return None if newest is None else f"{newest['model']}/{newest['members'][0]['member']}"
+    models = stored_models(store)
+    return f"{models[-1].name}/{models[-1].manifest.lead}" if models else None
 
 
 def _meeting(store: Store, where: str) -> pa.ChunkedArray:
@@ -108,11 +106,10 @@ def _vector(handle: ImageHandle, chosen: _FeatureSet, execution: Execution) -> n
             f"{chosen.name} was made from pixels of another preprocessing version, so only its "
             "own images can be compared in it. Extract or train it again."
         )
-    return step.column.of(handle.rows([step], execution)[step])[0]
+    return step.values(handle.rows([step], execution)[step])[0]
 
 
-def _step(store: Store, chosen: _FeatureSet) -> steps.Step:
-    if extracted := store[schemas.FEATURE_SETS].row(name=chosen.name):
-        return steps.extracted(store, extracted)
+def _step(store: Store, chosen: _FeatureSet) -> Step:
     model, _, member = chosen.name.rpartition("/")
-    return Manifest.load(store, find_model(store, model)["manifest"]).vectors(member)
+    extracted = extracted_steps(store).get(chosen.name)
+    return extracted or find_model(store, model).manifest.vectors(member)

@@ -1,243 +1,192 @@
-"""The loop behind every job: find what is pending, run the stage over it, merge the rows."""
+"""The loop behind every job: find what is pending, run the stage over it, commit the rows.
+
+``files`` is a table with an ``image_id`` and a ``path`` for each distinct image.
+"""
 
 import errno
 import os
-import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cxrflow.engine.contract import Slot, Stage
+from cxrflow.engine.inline import InlineEngine
 from cxrflow.errors import CxrflowError
-from cxrflow.graph import outdated, steps
+from cxrflow.graph.builtin import IMAGES, pixels
 from cxrflow.graph.job import Job
-from cxrflow.graph.stage import OUTCOMES, StagePlan, outcomes, work_batch
-from cxrflow.graph.steps import Step
-from cxrflow.graph.threads import single_threaded
+from cxrflow.graph.planning import Pending, find_pending, plan_batches
+from cxrflow.graph.sink import Sink, replaces
+from cxrflow.graph.stage import OUTCOMES, StagePlan, errors_in, single_threaded
+from cxrflow.graph.step import Step
 from cxrflow.hardware import usable_cores
 from cxrflow.locations import is_file, is_remote
-from cxrflow.store.schemas import TableSpec
-
-BATCH_IMAGES = 16
-_BATCH_WITHOUT_PIXELS = 128
-_IMAGES_PER_LARGER_BATCH = 50_000
-_COMMIT_ROWS, _COMMIT_BYTES, _COMMIT_SECONDS = 1_000, 256 << 20, 10
+from cxrflow.options import Execution
+from cxrflow.store import outdated
+from cxrflow.store.directory import Store
 
 RAY_WORTH_PASSES = 20_000
 """Network passes from which Ray's start-up is a small share of a job."""
 
-_Commit = Callable[[Mapping[str, pa.Table]], None]
-"""Stores a stage's rows, which it gets by table name."""
-
 
 @dataclass(frozen=True)
 class Work:
-    computed: list[str]
+    computed: int
     """Images that had work pending and now have all that was wanted."""
     refused: dict[str, str]
     """Why each image that cannot have it was refused, in this job or an earlier one."""
 
 
-def compute(job: Job, paths: Any, wanted: Sequence[Step], title: str) -> Work:
-    """Store the missing rows of ``wanted`` for the image ids in ``paths``.
+def compute(job: Job, files: pa.Table, wanted: Sequence[Step], title: str) -> Work:
+    """Store the missing rows of ``wanted``.
 
     Steps that are needed but not wanted are computed on the way and dropped, except that an
     image which has to be decoded anyway leaves its pixels at the kept size. Images that an older
     decoder may have misread are decoded again first, and if their pixels change, all models get
     new rows for them. Where such a file cannot be read, its stored rows serve.
     """
-    paths = _by_id(paths)
-    ids = pa.array(list(paths), pa.string())
+    ids = files["image_id"]
     known = outdated.verdicts(job.store, ids)
-    older = {image: paths[image] for image in ids.filter(known["outdated"]).to_pylist()}
-    unread = dict.fromkeys(older, f"unreadable: {os.strerror(errno.ENOENT)}")
-    served = []
-    if there := {image: path for image, path in older.items() if is_remote(path) or is_file(path)}:
-        served = outdated.served(job.store, list(there))
-        unread |= _decode_again(job, there).refused
+    older, served = files.filter(known["outdated"]), []
+    unread = dict.fromkeys(
+        older["image_id"].to_pylist(), f"unreadable: {os.strerror(errno.ENOENT)}"
+    )
+    there = [is_remote(path) or is_file(path) for path in older["path"].to_pylist()]
+    if any(there):
+        older = older.filter(there)
+        served = [(s, older.filter(_has_rows(job.store, s[-1], older))) for s in job.steps_in_use()]
+        again = dict.fromkeys([IMAGES, pixels()], np.ones(len(older), bool))
+        unread |= _run(older, again, list(again), _Replacing(job, list(again)), "Decoding again")
         known = outdated.verdicts(job.store, ids)
 
-    pending, refused = _pending(job, ids, [steps.IMAGES, *wanted], known, unread)
-    kept = frozenset([*wanted, *[steps.pixels()] * job.execution.pixels])
-    work = _run(job, paths, pending, kept, title, partial(_commit, job, list(pending)))
-    computed, refused = work.computed, refused | work.refused
+    pending, refused = _pending(job, files, wanted, known, unread)
+    kept = [IMAGES, *wanted, *[pixels()] * job.execution.pixels]
+    refused |= _run(files, pending, kept, Sink(job, list(pending)), title)
+    worked = ids.filter(np.logical_or.reduce([np.zeros(len(ids), bool), *pending.values()]))
 
-    left = set(ids.filter(known["outdated"]).to_pylist())
-    if left and outdated.drop_overtaken(job.store, sorted(left), pending):
-        again = compute(job, paths, wanted, title)
-        computed, refused = list({*computed, *again.computed} - {*again.refused}), again.refused
-    for other, images in served:
-        compute(job, {i: paths[i] for i in images if i not in left}, other, "Computing again")
-    return Work(computed, refused)
+    left = ids.filter(known["outdated"]).to_pylist()
+    derived = [step.table for step in pending if not step.reads_file]
+    if left and outdated.drop_overtaken(job.store, left, derived):
+        return compute(job, files, wanted, title)
+    for steps, theirs in served:
+        renewed = pc.invert(pc.is_in(theirs["image_id"], pa.array(left, pa.string())))
+        compute(job, theirs.filter(renewed), steps, "Computing again")
+    failed = pc.sum(pc.is_in(worked, pa.array(refused, pa.string())), min_count=0).as_py()
+    return Work(len(worked) - failed, refused)
 
 
-def compute_all(job: Job, paths: Any, wanted: Sequence[Step], title: str) -> None:
+def compute_all(job: Job, files: pa.Table, wanted: Sequence[Step], title: str) -> None:
     """``compute`` for work that cannot go on without any of its images."""
-    if refused := compute(job, paths, wanted, title).refused:
+    if refused := compute(job, files, wanted, title).refused:
         image, cause = next(iter(refused.items()))
         raise CxrflowError(
             f"{len(refused):,} of the dataset's files can no longer be read, such as "
-            f"{_by_id(paths)[image]} ({cause}). "
+            f"{files['path'][files['image_id'].index(image).as_py()]} ({cause}). "
             "Repeat the command once they can be, or run `cxrflow ingest` on their source again."
         )
 
 
-def _decode_again(job: Job, paths: Mapping[str, str]) -> Work:
-    pending = dict.fromkeys([steps.IMAGES, steps.pixels()], np.ones(len(paths), bool))
-    commit = partial(outdated.replace_outdated, job.store, keep_pixels=job.execution.pixels)
-    return _run(job, paths, pending, frozenset(pending), "Decoding again", commit)
+@dataclass(frozen=True)
+class Interactive:
+    """Computes steps in this process for a caller who is waiting, and stores nothing."""
+
+    store: Store
+    execution: Execution
+    steps: tuple[Step, ...]
+    kept: tuple[Step, ...]
+
+    def __call__(self, files: pa.Table) -> tuple[dict[Step, pa.Table], dict[str, str]]:
+        """The rows of each kept step, in no order, and the errors by image id."""
+        if not self.steps:
+            return {}, {}
+        batches = plan_batches(files, dict.fromkeys(self.steps, np.ones(len(files), bool)))
+        with single_threaded(self.steps):
+            engine = InlineEngine(self.execution.device)
+            results = list(engine.map(lambda slot: self._stage, batches, wants_gpu=True))
+        rows = {
+            step: pa.concat_tables(
+                [
+                    step.table.schema.empty_table(),
+                    *(r[step.name] for r in results if step.name in r),
+                ]
+            )
+            for step in self.kept
+        }
+        return rows, {image: error for r in results for image, error in errors_in(r).items()}
+
+    @cached_property
+    def _stage(self) -> Stage:
+        plan = StagePlan(self.store, self.execution, self.steps, frozenset(self.kept), None, True)
+        return plan(Slot(gpu=self.execution.device != "cpu", cores=usable_cores()))
+
+
+class _Replacing(Sink):
+    def commit(self, rows: Mapping[str, pa.Table]) -> None:
+        outdated.replace(self.job.store, rows, pixels().table, self.job.execution.pixels)
 
 
 def _run(
-    job: Job,
-    paths: Mapping[str, str],
-    pending: Mapping[Step, np.ndarray],
-    kept: frozenset[Step],
-    title: str,
-    commit: _Commit,
-) -> Work:
-    """Run each step over its mask of ``paths``."""
+    files: pa.Table, pending: Pending, kept: Sequence[Step], sink: Sink, title: str
+) -> dict[str, str]:
+    """Run each step over its mask of ``files``. Returns the errors by image id."""
     if not pending:
-        return Work([], {})
-    ids = pa.array(list(paths), pa.string())
-    batches = _batches(ids, pa.array(list(paths.values()), pa.string()), pending)
+        return {}
+    job, steps, batches = sink.job, tuple(pending), plan_batches(files, pending)
     passes = sum(int(mask.sum()) for step, mask in pending.items() if step.is_network)
     engine = job.engines.pick(large=passes >= RAY_WORTH_PASSES)
-    to_decode = (paths[ids[mask.argmax()].as_py()] for s, mask in pending.items() if s.load is None)
+    to_decode = (files["path"][pending[s].argmax()].as_py() for s in steps if s.reads_file)
     probe_path = next(filter(is_file, to_decode), None)
-    plan = StagePlan(job.store, job.execution, tuple(pending), kept, probe_path, warm=job.warm)
-    wants_gpu = any(step.uses_torch for step in pending)
-    computed: list[str] = []
-    refused: dict[str, str] = {}
+    stored = frozenset(step for step in kept if step.stored)
+    plan = StagePlan(job.store, job.execution, steps, stored, probe_path, cache=job.cache)
+    errors: dict[str, str] = {}
     with (
         job.progress.count(title, sum(map(len, batches)), "images") as advance,
-        single_threaded(list(pending)) if engine.name == "inline" else nullcontext(),
-        closing(_Commits(commit)) as commits,
+        single_threaded(steps) if engine.name == "inline" else nullcontext(),
     ):
-        for rows in engine.map(plan, batches, wants_gpu=wants_gpu):
-            commits.add(rows)
-            done = outcomes(rows)
-            computed += [image for image, error in done if error is None]
-            refused |= {image: error for image, error in done if error is not None}
-            advance(len(done))
-    for step in dict.fromkeys([steps.IMAGES, *pending]):
+        try:
+            for rows in engine.map(plan, batches, wants_gpu=any(s.uses_torch for s in steps)):
+                sink.add(rows)
+                errors |= errors_in(rows)
+                advance(len(rows[OUTCOMES]))
+        finally:
+            sink.flush()
+    for step in steps:
         job.store[step.table].tidy()
-    return Work(computed, refused)
+    return errors
 
 
 def _pending(
-    job: Job, ids: pa.Array, wanted: Sequence[Step], known: pa.Table, unread: Mapping[str, str]
-) -> tuple[dict[Step, np.ndarray], dict[str, str]]:
-    """A mask over ``ids`` for each step that has work, inputs first; and the known refusals."""
-    decoded, usable = known["known"].to_numpy(), known["error"].is_null().to_numpy()
+    job: Job, files: pa.Table, wanted: Sequence[Step], known: pa.Table, unread: Mapping[str, str]
+) -> tuple[Pending, dict[str, str]]:
+    """The steps that have work, and the known refusals."""
+    ids, usable = files["image_id"], known["error"].is_null().to_numpy()
     errors = known["error"].filter(~usable).to_pylist()
     refused = dict(zip(ids.filter(~usable).to_pylist(), errors, strict=True))
 
-    ordered = steps.in_order(wanted)
-    needed = {step: usable & (step in wanted) for step in ordered}
-    for step in reversed(ordered):
-        mask = needed[step]
-        if step == steps.IMAGES:
-            mask &= ~decoded
-        elif mask.any():
-            mask[mask] = ~_stored(job, step, ids.filter(mask))
-        for source in step.inputs:
-            needed[source] |= mask
-    decoding = np.logical_or.reduce([mask for s, mask in needed.items() if s.load is None])
+    def has_rows(step: Step, mask: np.ndarray) -> np.ndarray:
+        if step == IMAGES:
+            return known["known"].to_numpy()[mask]
+        precision = job.execution.precision if replaces(job, step) else None
+        return _has_rows(job.store, step, files.filter(mask), precision)
+
+    pending = find_pending([IMAGES, *wanted], usable, has_rows)
+    decoding = np.logical_or.reduce([mask for step, mask in pending.items() if step.reads_file])
     # An image that is still outdated has only its stored rows: new pixels would mix with them.
     if (stuck := decoding & known["outdated"].to_numpy()).any():
         refused |= {image: unread[image] for image in ids.filter(stuck).to_pylist()}
-        for mask in (decoding, *needed.values()):
+        for mask in (decoding, *pending.values()):
             mask &= ~stuck
     if job.execution.pixels:
-        decoding[decoding] = ~_stored(job, steps.pixels(), ids.filter(decoding))
-        needed[steps.pixels()] = decoding
-    return {step: mask for step, mask in needed.items() if mask.any()}, refused
+        pending |= find_pending([pixels()], decoding, has_rows)
+    return {step: mask for step, mask in pending.items() if mask.any()}, refused
 
 
-def _stored(job: Job, step: Step, ids: pa.Array) -> np.ndarray:
-    table = job.store[step.table]
-    if _replaces(job, step.table):
-        return _equal(table.find(ids, ["precision"])["precision"], job.execution.precision)
-    return table.find(ids, ["image_id"])["image_id"].is_valid().to_numpy()
-
-
-def _replaces(job: Job, table: TableSpec) -> bool:
-    """Whether the job asked for a precision, so that rows made with another give way."""
-    return job.execution.precision != "auto" and "precision" in table.schema.names
-
-
-def _equal(column: pa.ChunkedArray, value: object) -> np.ndarray:
-    return np.array(pc.equal(column, value).fill_null(False))
-
-
-def _batches(ids: pa.Array, paths: pa.Array, pending: Mapping[Step, np.ndarray]) -> list[pa.Table]:
-    masks = np.stack(list(pending.values()), axis=1)
-    packed = np.packbits(masks, axis=1)
-    _, first, kind = np.unique(
-        packed.view(f"V{packed.shape[1]}").ravel(), return_index=True, return_inverse=True
-    )
-    batches = []
-    for number, example in enumerate(first):
-        lacking = [step for step, lacks in zip(pending, masks[example], strict=True) if lacks]
-        if not lacking:
-            continue
-        alike = kind == number
-        work = work_batch(ids.filter(alike), paths.filter(alike), lacking)
-        heavy = any(step.is_network or step.load is None for step in lacking)
-        size = _batch_size(len(work)) if heavy else _BATCH_WITHOUT_PIXELS
-        batches += [work.slice(start, size) for start in range(0, len(work), size)]
-    return batches
-
-
-def _batch_size(images: int) -> int:
-    """A few images still reach every core, and a very large job pays for fewer batches."""
-    if images <= BATCH_IMAGES * usable_cores():
-        return BATCH_IMAGES // 2
-    return BATCH_IMAGES * min(4, 1 + images // _IMAGES_PER_LARGER_BATCH)
-
-
-def _commit(job: Job, pending: Sequence[Step], rows: Mapping[str, pa.Table]) -> None:
-    """Merge a table at a time, inputs before what derives from them."""
-    for step in pending:
-        if step.name in rows:
-            table = job.store[step.table]
-            mutable = step == steps.IMAGES or _replaces(job, step.table)
-            (table.upsert if mutable else table.insert)(rows[step.name])
-
-
-class _Commits:
-    """Gathers results until they are worth a commit."""
-
-    def __init__(self, commit: _Commit) -> None:
-        self._commit = commit
-        self._waiting: list[Mapping[str, pa.Table]] = []
-        self._rows = self._bytes = 0
-        self._since = time.monotonic()
-
-    def add(self, rows: Mapping[str, pa.Table]) -> None:
-        self._waiting.append(rows)
-        self._rows += len(rows[OUTCOMES])
-        self._bytes += sum(table.nbytes for table in rows.values())
-        overdue = time.monotonic() - self._since >= _COMMIT_SECONDS
-        if overdue or self._rows >= _COMMIT_ROWS or self._bytes >= _COMMIT_BYTES:
-            self.close()
-
-    def close(self) -> None:
-        """Commit what is waiting."""
-        waiting, self._waiting = self._waiting, []
-        if names := {name for rows in waiting for name in rows}:
-            self._commit({n: pa.concat_tables(r[n] for r in waiting if n in r) for n in names})
-        self._rows = self._bytes = 0
-        self._since = time.monotonic()
-
-
-def _by_id(files: pa.Table | Mapping[str, str]) -> Mapping[str, str]:
-    if not isinstance(files, pa.Table):
-        return files
-    return dict(zip(files["image_id"].to_pylist(), files["path"].to_pylist(), strict=True))
+def _has_rows(
+    store: Store, step: Step, files: pa.Table, precision: str | None = None
+) -> np.ndarray:
+    [found] = store[step.table].find(files["image_id"], ["precision" if precision else "image_id"])
+    return np.array(pc.equal(found, precision).fill_null(False) if precision else found.is_valid())

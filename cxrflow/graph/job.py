@@ -1,13 +1,14 @@
 """What every job carries: its store, engines, settings and run record."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from cxrflow.engine.choice import Engines
 from cxrflow.graph.stage import WorkerCache
+from cxrflow.graph.step import Step
 from cxrflow.options import Execution
 from cxrflow.progress import Progress
 from cxrflow.store.directory import Store
@@ -20,8 +21,10 @@ class Job:
     execution: Execution
     engines: Engines
     progress: Progress
-    warm: WorkerCache
+    cache: WorkerCache
     run_id: str
+    steps_in_use: Callable[[], list[list[Step]]]
+    """The stored steps of each model and feature set, which a decoder's fix must renew."""
     outcome: dict[str, Any] = field(default_factory=dict)
     """What the job made, for its row in ``runs``."""
 
@@ -31,7 +34,8 @@ def running(
     store: Store,
     execution: Execution,
     progress: Progress,
-    warm: WorkerCache,
+    cache: WorkerCache,
+    steps_in_use: Callable[[], list[list[Step]]],
     command: str,
     arguments: Mapping[str, Any],
     exclusive: bool = False,
@@ -41,7 +45,7 @@ def running(
         recorded(store, command, arguments, exclusive) as run,
         Engines(execution.engine, execution.device) as engines,
     ):
-        job = Job(store, execution, engines, progress, warm, run["run_id"])
+        job = Job(store, execution, engines, progress, cache, run["run_id"], steps_in_use)
         try:
             yield job
         finally:

@@ -1,28 +1,26 @@
-"""The one stage that engines run: decode a batch at most once, then compute its missing steps."""
+"""The one stage that engines run: decode a batch at most once, then compute its pending steps."""
 
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from cxrflow import locations
 from cxrflow.engine.contract import Slot, Stage
 from cxrflow.errors import CxrflowError
-from cxrflow.graph import steps
-from cxrflow.graph.steps import Compute, Step, Worker
+from cxrflow.graph.builtin import IMAGES, VERSIONS
+from cxrflow.graph.step import Compute, FileStep, Step, Worker
 from cxrflow.hardware import keep_freed_memory
-from cxrflow.imaging.formats import DECODER_VERSION, PREPROCESSING_VERSION
 from cxrflow.imaging.isolated import Decoders
 from cxrflow.imaging.refusals import OUT_OF_MEMORY, RefusedImage
 from cxrflow.options import Execution
-from cxrflow.store import schemas
-from cxrflow.store.arrays import to_column
 from cxrflow.store.directory import Store
+from cxrflow.store.tables.arrays import to_column
 
 _WARM_DECODERS = 2
 
@@ -30,14 +28,26 @@ OUTCOMES = "outcomes"
 """The part of a stage's result that has every image of the batch, with its error if it has one."""
 
 
-def outcomes(rows: Mapping[str, pa.Table]) -> list[tuple[str, str | None]]:
-    return [(row["image_id"], row["error"]) for row in rows[OUTCOMES].to_pylist()]
+def errors_in(rows: Mapping[str, pa.Table]) -> dict[str, str]:
+    return {row["image_id"]: row["error"] for row in rows[OUTCOMES].drop_null().to_pylist()}
 
 
-def work_batch(ids: Sequence[str], paths: Sequence[str], pending: Sequence[Step]) -> pa.Table:
-    """A stage's input: images that all lack the same steps, which are listed inputs first."""
-    batch = pa.table({"image_id": pa.array(ids, "string"), "path": pa.array(paths, "string")})
-    return batch.append_column("steps", pa.repeat(" ".join(s.name for s in pending), len(batch)))
+@contextmanager
+def single_threaded(steps: Sequence[Step]) -> Iterator[None]:
+    """Limit BLAS and torch to one thread, since each core runs its own batch.
+
+    Splitting one small batch over cores is slower, and would make the last bits of a result
+    depend on the machine's size.
+    """
+    from threadpoolctl import threadpool_limits
+
+    with ExitStack() as limits:
+        if any(step.uses_torch for step in steps):
+            from cxrflow.nets.devices import torch_threads
+
+            limits.enter_context(torch_threads(1))
+        limits.enter_context(threadpool_limits(1, user_api="blas"))
+        yield
 
 
 class WorkerCache:
@@ -53,10 +63,10 @@ class WorkerCache:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return WorkerCache, ()
 
-    def load(self, pending: Sequence[Step], worker: Worker) -> dict[Step, Compute]:
-        keys = [(step, worker.device, worker.precision) for step in pending]
+    def load(self, steps: Sequence[Step], worker: Worker) -> dict[Step, Compute]:
+        keys = [(step, worker.device, worker.precision) for step in steps]
         loaded = self._loaded = {key: ready for key, ready in self._loaded.items() if key in keys}
-        made = {key: loaded.get(key) or load(worker) for key in keys if (load := key[0].load)}
+        made = {key: loaded.get(key) or key[0].load(worker) for key in keys}
         # A GPU's memory is given back, since fine-tuning or another program may need it next.
         self._loaded = made if worker.device == "cpu" else {}
         return {key[0]: compute for key, compute in made.items()}
@@ -68,12 +78,12 @@ class StagePlan:
 
     store: Store
     execution: Execution
-    pending: tuple[Step, ...]
+    steps: tuple[Step, ...]
     kept: frozenset[Step]
     probe_path: str | None = None
     """A file that the driver can see, and that a worker must see too before it starts."""
     interactive: bool = False
-    warm: WorkerCache = field(default_factory=WorkerCache)
+    cache: WorkerCache = field(default_factory=WorkerCache)
 
     def __call__(self, slot: Slot) -> Stage:
         if self.probe_path is not None and not locations.is_file(self.probe_path):
@@ -82,22 +92,17 @@ class StagePlan:
                 "on S3, or on a file system that every node mounts at that path."
             )
         keep_freed_memory()
-        decoders = self.warm.decoders
-        if any(step.load is None for step in self.pending):
-            decoders.warm(min(slot.cores, _WARM_DECODERS))
-        uses_torch = any(step.uses_torch for step in self.pending)
+        if any(step.reads_file for step in self.steps):
+            self.cache.decoders.warm(min(slot.cores, _WARM_DECODERS))
+        uses_torch = any(step.uses_torch for step in self.steps)
         device, precision = self.execution.on(slot.gpu) if uses_torch else ("cpu", "fp32")
         worker = Worker(self.store, device, precision, self.interactive)
-        loaded = self.warm.load(self.pending, worker)
-        return _Stage(
-            worker, {step.name: step for step in self.pending}, loaded, self.kept, decoders
-        )
+        return _Stage(worker, self.cache.load(self.steps, worker), self.kept, self.cache.decoders)
 
 
 @dataclass(frozen=True)
 class _Stage:
     worker: Worker
-    steps: Mapping[str, Step]
     loaded: Mapping[Step, Compute]
     kept: frozenset[Step]
     decoders: Decoders
@@ -107,43 +112,78 @@ class _Stage:
         return self.worker.device == "cuda"
 
     def __call__(self, batch: pa.Table) -> dict[str, pa.Table]:
-        pending = [self.steps[name] for name in batch["steps"][0].as_py().split()]
-        ids = batch["image_id"].to_pylist()
+        names, ids = batch["steps"][0].as_py().split(), batch["image_id"].to_pylist()
+        pending = [step for step in self.loaded if step.name in names]
+        sizes = sorted({step.size for step in pending if isinstance(step, FileStep)})
+        decoded, errors, refusals = self._decode(batch, sizes) if sizes else ({}, {}, [])
+        readable = [image for image in ids if image not in errors]
         rows: dict[Step, pa.Table] = {}
-        errors: dict[str, str] = {}
-        if from_file := [step for step in pending if step.load is None]:
-            sizes = [step for step in from_file if step != steps.IMAGES]
-            rows, errors = _decode(self.decoders, ids, batch["path"].to_pylist(), sizes)
-        error = pa.array([errors.get(image) for image in ids], pa.string())
-        out = {OUTCOMES: batch.select(["image_id"]).append_column("error", error)}
-        if ids := [image for image in ids if image not in errors]:
-            for step in pending:
-                if step.load is not None:
-                    rows[step] = self._compute(step, ids, rows)
-        kept = [step for step in pending if step in self.kept or step == steps.IMAGES]
-        return out | {step.name: rows[step] for step in kept if step in rows}
+        for step in pending if readable else ():
+            rows[step] = self._compute(step, readable, rows, decoded, errors)
 
-    def _compute(self, step: Step, ids: list[str], rows: dict[Step, pa.Table]) -> pa.Table:
+        out = {step.name: rows[step] for step in pending if step in self.kept and step in rows}
+        if refusals and IMAGES in pending:
+            refused = pa.Table.from_pylist(refusals, IMAGES.table.schema)
+            out[IMAGES.name] = pa.concat_tables([out.get(IMAGES.name, refused[:0]), refused])
+        error = pa.array([errors.get(image) for image in ids], pa.string())
+        return out | {OUTCOMES: batch.select(["image_id"]).append_column("error", error)}
+
+    def _decode(
+        self, batch: pa.Table, sizes: list[int]
+    ) -> tuple[dict[str, Any], dict[str, str], list[dict[str, Any]]]:
+        """Images and errors by id, and an ``images`` row for each error that will not pass."""
+        decoded, errors, refusals = {}, {}, []
+        for image, path in zip(
+            *batch.select(["image_id", "path"]).to_pydict().values(), strict=True
+        ):
+            try:
+                file = locations.read_bytes(path) if locations.is_remote(path) else Path(path)
+                decoded[image] = self.decoders.decode(file, image, sizes)
+            except OSError as error:
+                errors[image] = f"unreadable: {error.strerror or error}"
+            except MemoryError:
+                errors[image] = f"unreadable: {OUT_OF_MEMORY}"
+            except RefusedImage as error:
+                errors[image] = str(error)
+                refusals.append({"image_id": image, "error": str(error)} | VERSIONS)
+        return decoded, errors, refusals
+
+    def _compute(
+        self,
+        step: Step,
+        ids: list[str],
+        rows: dict[Step, pa.Table],
+        decoded: Mapping[str, Any],
+        errors: dict[str, str],
+    ) -> pa.Table:
+        """The step's rows for the images that have all its inputs. Its errors join ``errors``."""
         for source in step.inputs:
             if source not in rows:
                 rows[source] = self._stored(source, ids)
-        given = [rows[source] for source in step.inputs]
-        arrays = [source.column.of(rows[source]) for source in step.inputs]
-        columns = {
-            name: to_column(value, step.table.schema.field(name).type)
-            if isinstance(value, np.ndarray)
-            else value
-            for name, value in self.loaded[step](ids, arrays).items()
-        }
-        if "precision" not in step.table.schema.names:
-            return pa.table({"image_id": ids, **columns})
-        precision = [self.worker.precision] * len(ids) if step.is_network else _inherited(given)
-        return pa.table({"image_id": ids, **columns, "precision": precision})
+        given, schema = [rows[source] for source in step.inputs], step.table.schema
+        if any(len(table) < len(ids) for table in given):
+            whole = set.intersection(*(set(table["image_id"].to_pylist()) for table in given))
+            if not (ids := [image for image in ids if image in whole]):
+                return schema.empty_table()
+            given = [table.filter(pc.field("image_id").isin(ids)) for table in given]
+        values = [source.values(table) for source, table in zip(step.inputs, given, strict=True)]
+        if step.reads_file:
+            values = [[decoded[image] for image in ids]]
+
+        columns = {**self.loaded[step](ids, values), "image_id": ids}
+        if "precision" in schema.names:
+            own = [self.worker.precision] * len(ids)
+            columns["precision"] = own if step.is_network else _inherited(given)
+        table = pa.table([to_column(columns[f.name], f.type) for f in schema], schema=schema)
+        if "error" not in columns:
+            return table
+        failed = to_column(columns["error"], pa.string())
+        errors |= {i: e for i, e in zip(ids, failed.to_pylist(), strict=True) if e is not None}
+        return table.filter(failed.is_null()) if failed.null_count < len(ids) else table
 
     def _stored(self, step: Step, ids: list[str]) -> pa.Table:
-        names = [n for n in ("precision", step.column.name) if n in step.table.schema.names]
-        found = self.worker.store[step.table].find(ids, names)
-        if found[step.column.name].null_count:
+        found = self.worker.store[step.table].find(ids, step.table.schema.names)
+        if found["image_id"].null_count:
             raise CxrflowError(f"Rows of {step.name} were removed during the job. Run it again.")
         return found
 
@@ -154,44 +194,3 @@ def _inherited(inputs: list[pa.Table]) -> pa.ChunkedArray:
     for other in inputs[1:]:
         precision = pc.if_else(pc.equal(precision, other["precision"]), precision, "mixed")
     return precision
-
-
-def _decode(
-    decoders: Decoders, ids: list[str], paths: list[str], sizes: list[Step]
-) -> tuple[dict[Step, pa.Table], dict[str, str]]:
-    """The rows of each step, and the errors by id. An error that may pass gets no row."""
-    from cxrflow.imaging.signature import signature
-
-    sides = sorted({steps.KEPT_SIZE, *(step.column.shape[0] for step in sizes)})
-    resized: dict[int, list[np.ndarray]] = {side: [] for side in sides}
-    decoded, images, errors = [], [], {}
-    for image_id, path in zip(ids, paths, strict=True):
-        row: dict[str, Any] = {
-            "image_id": image_id,
-            "decoder": DECODER_VERSION,
-            "preprocessing": PREPROCESSING_VERSION,
-        }
-        try:
-            file = locations.read_bytes(path) if locations.is_remote(path) else Path(path)
-            image = decoders.decode(file, image_id, sides)
-        except OSError as error:
-            errors[image_id] = f"unreadable: {error.strerror or error}"
-            continue
-        except MemoryError:
-            errors[image_id] = f"unreadable: {OUT_OF_MEMORY}"
-            continue
-        except RefusedImage as error:
-            errors[image_id] = str(error)
-            images.append(row | {"error": errors[image_id]})
-            continue
-        for side in sides:
-            resized[side].append(image.pixels[side])
-        images.append(row | image.facts | {"signature": signature(image.pixels[steps.KEPT_SIZE])})
-        decoded.append(image_id)
-
-    rows = {steps.IMAGES: pa.Table.from_pylist(images, schemas.IMAGES.schema)}
-    for step in sizes if decoded else ():
-        stacked = np.stack(resized[step.column.shape[0]])
-        column = to_column(stacked, step.table.schema.field("pixels").type)
-        rows[step] = pa.table({"image_id": decoded, "pixels": column})
-    return rows, errors

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from cxrflow import locations
 from cxrflow.errors import CxrflowError
-from cxrflow.graph import steps
+from cxrflow.graph import builtin
 from cxrflow.graph.job import Job
+from cxrflow.graph.step import Step
 from cxrflow.hashing import content_hash
 from cxrflow.nets.specs import Tap, canonical_name, read_config
-from cxrflow.store import schemas
+from cxrflow.store import weights as records
 from cxrflow.store.directory import Store
 
 
@@ -20,36 +21,40 @@ class Backbone:
     weights: str
     size: int
 
+    def pooled(self, store: Store) -> Step:
+        shape = feature_shape(store, self.weights, Tap(), self.size)
+        return builtin.features(self.weights, Tap(), self.size, shape)
+
 
 def stored_backbone(job: Job, backbone: str, file: str | None = None) -> Backbone:
     """Fetch a backbone's weights, or read them from ``file``, unless the store has them."""
-    place = None if file is None else locations.absolute(file)
+    place, artifacts = None if file is None else locations.absolute(file), job.store.artifacts
     if place is not None and not locations.is_file(place):
         raise CxrflowError(f"The weights file {place} does not exist. Check the path.")
     suffix = "" if place is None else f"-{content_hash(locations.read_bytes(place))[:12]}"
-    key, table = canonical_name(backbone) + suffix, job.store[schemas.BACKBONES]
-    row = table.row(backbone=key)
-    if row is None or not locations.is_file(job.store.artifacts.location(row["weights"])):
+    key = canonical_name(backbone) + suffix
+    weights = records.pretrained(job.store).get(key)
+    if weights is None or not locations.is_file(artifacts.location(weights)):
         from cxrflow.nets.weights import fetch_weights
 
         job.progress.note(f"Loading the weights of {canonical_name(backbone)}")
         with nullcontext() if place is None else locations.local_copy(place) as path:
             data = fetch_weights(backbone, path)
-        if row is None:
-            row = table.claim({"backbone": key, "weights": job.store.artifacts.put(data)})
+        if weights is None:
+            weights = records.add_pretrained(job.store, key, artifacts.put(data))
         else:
-            job.store.artifacts.restore(row["weights"], data)
-    size = read_config(job.store.artifacts.unchecked_path(row["weights"])).size
-    return Backbone(backbone + suffix, row["weights"], size)
+            artifacts.restore(weights, data)
+    return Backbone(backbone + suffix, weights, read_config(artifacts.unchecked_path(weights)).size)
 
 
 def feature_shape(store: Store, weights: str, tap: Tap, size: int) -> tuple[int, ...]:
     """One image's features. The store remembers it, so that planning a job needs no torch."""
-    key = steps.features_key(weights, tap, steps.pixels(size))
-    row = store[schemas.SHAPES].row(features=key)
-    if row is None:
+
+    def measure() -> tuple[int, ...]:
         from cxrflow.nets.runtime import inference
 
-        shape = inference.feature_shape(store.artifacts.path(weights), tap, size)
-        row = store[schemas.SHAPES].claim({"features": key, "shape": list(shape)})
-    return tuple(row["shape"])
+        return inference.feature_shape(store.artifacts.path(weights), tap, size)
+
+    return records.feature_shape(
+        store, builtin.features_key(weights, tap, builtin.pixels(size)), measure
+    )

@@ -9,19 +9,19 @@ import pyarrow as pa
 from pydantic import BaseModel, ValidationError
 
 from cxrflow import locations
-from cxrflow.data.images import among
 from cxrflow.errors import CxrflowError
+from cxrflow.graph.job import Job
 from cxrflow.hashing import content_hash, fingerprint
-from cxrflow.models.held_out import saved_fit
 from cxrflow.models.manifest import Manifest
-from cxrflow.models.publishing import Published, Version, publish
+from cxrflow.models.model import Model
+from cxrflow.models.publishing import publish
 from cxrflow.store import splits
-from cxrflow.store.datasets import forgotten_ids
-from cxrflow.store.directory import Store
-from cxrflow.store.models import check_model_name, find_model
+from cxrflow.store.erasure.rows import forgotten
+from cxrflow.store.models import check_model_name
 
 _FORMAT = 2
 _INDEX = ".json"
+_PARTS = pa.schema({"image_id": pa.string(), "part": pa.string()})
 
 
 class _Version(BaseModel):
@@ -45,46 +45,40 @@ class Moved:
     """Why the name's operating point does not fit an imported model, so that the name stayed."""
 
 
-def export_model(store: Store, reference: str, file: locations.Location) -> Moved:
-    row, place = find_model(store, reference), locations.check_writable(file)
-    model = Manifest.load(store, row["manifest"]).shareable()
-    fit = saved_fit(store, model).rows
+def export_model(model: Model, file: locations.Location) -> Moved:
+    store, place, fit = model.store, locations.check_writable(file), model.saved_fit.rows
     index = _Index(
         format=_FORMAT,
-        name=row["name"],
-        recipe=row["recipe"],
-        manifest=model,
+        name=model.base_name,
+        recipe=model.recipe_name,
+        manifest=model.manifest.shareable(),
         parts=dict(zip(fit["image_id"].to_pylist(), fit["part"].to_pylist(), strict=True)),
-        needs_retraining=splits.needs_retraining(store, model.split),
+        needs_retraining=splits.needs_retraining(store, model.manifest.split),
     )
     text = index.model_dump_json().encode()
     with locations.replacing(place) as out, zipfile.ZipFile(out, "w") as archive:
         archive.writestr(zipfile.ZipInfo(content_hash(text) + _INDEX), text)
-        for digest in model.artifacts():
+        for digest in model.manifest.artifacts():
             archive.writestr(zipfile.ZipInfo(digest), store.artifacts.read(digest))
-    return Moved(row["model"], place)
+    return Moved(model.name, place)
 
 
-def import_model(
-    store: Store, file: Path, index: _Index, name: str | None, run_id: str
-) -> Published:
-    """Add a bundle that ``read_index`` has checked."""
+def import_model(job: Job, file: Path, index: _Index, name: str | None) -> tuple[Model, str | None]:
+    """Add a bundle that ``read_index`` has checked, as ``publish`` does."""
     # Its own split name keeps these rows apart from those of the store that trained it.
-    split = fingerprint("imported", index.manifest.split, index.parts)
-    model = index.manifest.model_copy(update={"split": split})
+    store, split = job.store, fingerprint("imported", index.manifest.split, index.parts)
+    manifest = index.manifest.model_copy(update={"split": split})
     with zipfile.ZipFile(file) as archive:
-        for digest in model.artifacts():
+        for digest in manifest.artifacts():
             store.artifacts.put(archive.read(digest))
-    ids, parts = (
-        pa.array(column, pa.string()) for column in (index.parts.keys(), index.parts.values())
-    )
-    forgotten = among(ids, forgotten_ids(store))
-    fit = pa.table({"image_id": ids, "part": parts}).filter(~forgotten)
+    erased = forgotten(store) & index.parts.keys()
+    kept = {image: part for image, part in index.parts.items() if image not in erased}
+    fit = pa.table([list(kept), list(kept.values())], schema=_PARTS)
     splits.add_split(store, split, {(0, 0): fit}, None)
-    if index.needs_retraining or set(parts.filter(forgotten).to_pylist()) - {"test"}:
+    if index.needs_retraining or any(index.parts[image] != "test" for image in erased):
         splits.mark_for_retraining(store, {split})
-    columns = {"recipe": index.recipe, "training_key": fingerprint(model.save(store))}
-    return publish(store, name or index.name, Version(model, columns | {"run_id": run_id}))
+    model = Model(store, manifest, index.recipe, job.run_id, fingerprint(manifest.save(store)))
+    return publish(job, model, name or index.name)
 
 
 def read_index(file: Path) -> _Index:

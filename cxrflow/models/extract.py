@@ -7,13 +7,12 @@ from cxrflow.data import datasets
 from cxrflow.data.images import ImageSet
 from cxrflow.data.sources.files import Source, identify
 from cxrflow.errors import CxrflowError
-from cxrflow.graph import steps
 from cxrflow.graph.compute import compute
 from cxrflow.graph.job import Job
-from cxrflow.graph.steps import Step
-from cxrflow.models.backbones import feature_shape, stored_backbone
-from cxrflow.nets.specs import Tap
-from cxrflow.store import schemas
+from cxrflow.graph.step import Step
+from cxrflow.models.backbones import Backbone, stored_backbone
+from cxrflow.store import catalogue
+from cxrflow.store.directory import Store
 
 
 @dataclass(frozen=True)
@@ -41,19 +40,23 @@ def extract(job: Job, images: Source | str, backbones: Sequence[str]) -> Extract
     for text in backbones:
         name, _, file = text.partition("=")
         backbone = stored_backbone(job, name, file or None)
-        shape = feature_shape(job.store, backbone.weights, Tap(), backbone.size)
-        wanted.append(steps.features(backbone.weights, Tap(), backbone.size, shape))
+        wanted.append(backbone.pooled(job.store))
         rows.append(vars(backbone) | {"table_name": wanted[-1].name})
     if isinstance(images, Source):
         files = identify(job, images)
     else:
         files = datasets.read_dataset(job.store, images)
-    known = job.store[schemas.FEATURE_SETS].read().to_pylist()
-    job.store[schemas.FEATURE_SETS].upsert([row for row in rows if row not in known])
+    catalogue.name_extracted(job.store, rows)
     _, counts = compute_files(job, files, wanted, "Extracting")
     tables = {row["name"]: row["table_name"] for row in rows}
     job.outcome.update(feature_sets=list(tables))
     return ExtractResult(**vars(counts), feature_sets=tables)
+
+
+def extracted_steps(store: Store) -> dict[str, Step]:
+    """The step behind each extracted feature set."""
+    rows = catalogue.extracted_sets(store).items()
+    return {name: Backbone(name, row["weights"], row["size"]).pooled(store) for name, row in rows}
 
 
 def compute_files(
@@ -63,7 +66,7 @@ def compute_files(
     paths = files.paths()
     work = compute(job, paths, wanted, title)
     files = files.refusing(work.refused)
-    computed, refused = len(work.computed), files.refusals()
+    computed, refused = work.computed, files.refusals()
     cached = len(paths) - computed - len(work.refused)
     job.outcome.update(computed=computed, cached=cached, refused=len(refused))
     return files, Counts(computed, cached, len(refused), files.skipped, refused)

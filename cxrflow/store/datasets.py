@@ -45,10 +45,6 @@ def forgotten_ids(store: Store) -> pa.ChunkedArray:
     return store[schemas.FORGOTTEN].read()["image_id"]
 
 
-def bar_images(store: Store, ids: Sequence[str]) -> None:
-    store[schemas.FORGOTTEN].insert([{"image_id": image} for image in ids])
-
-
 def dataset_sources(store: Store) -> dict[str, str]:
     """Each dataset's first source, by its name."""
     return {row["dataset"]: row["source"] for row in store[schemas.DATASETS].read().to_pylist()}
@@ -82,24 +78,6 @@ def save_source(
     table.tidy()
 
 
-def drop_emptied_sources(store: Store, datasets: Sequence[str], erased: Sequence[str]) -> None:
-    """Drop the sources that hold only ``erased`` images, and the datasets left with none."""
-    kept = store[schemas.ENTRIES].read(~pc.field("image_id").isin(erased), ["dataset", "path"])
-    for dataset in datasets:
-        paths, left = kept.filter(matching(dataset=dataset))["path"], []
-        for source in store[schemas.SOURCES].read(matching(dataset=dataset))["source"].to_pylist():
-            if pc.any(pc.starts_with(paths, source)).as_py():
-                left.append(source)
-            else:
-                for spec in (schemas.UNMATCHED, schemas.SOURCES):
-                    store[spec].delete(matching(dataset=dataset, source=source))
-        row = store[schemas.DATASETS].row(dataset=dataset)
-        if row is not None and left and row["source"] not in left:
-            store[schemas.DATASETS].upsert([row | {"source": left[0]}])
-        elif not left:
-            store[schemas.DATASETS].delete(matching(dataset=dataset))
-
-
 def read_entries(store: Store, where: pc.Expression | None, *columns: str) -> pa.Table:
     return store[schemas.ENTRIES].read(where, columns)
 
@@ -109,11 +87,6 @@ def write_entries(store: Store, dataset: str, rows: pa.Table, gone: Sequence[str
     table.upsert(with_keys(rows, dataset=dataset))
     table.delete_among("path", gone, within=matching(dataset=dataset))
     table.tidy()
-
-
-def read_unlisted(store: Store, **equal: str) -> pa.Table:
-    """What ``remember`` kept."""
-    return store[schemas.UNLISTED].read(matching(**equal))
 
 
 def remember(store: Store, files: pa.Table, dataset: str = "") -> None:

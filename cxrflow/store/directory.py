@@ -9,7 +9,10 @@ import lance
 from cxrflow import locations
 from cxrflow.errors import CxrflowError
 from cxrflow.store.artifacts import Artifacts, Checkpoints, Intent
-from cxrflow.store.schemas import FORMAT_VERSION, TableSpec
+from cxrflow.store.schemas import FIXED, FORMAT_VERSION
+from cxrflow.store.step_tables import step_table
+from cxrflow.store.tables.checksums import CHECKSUM
+from cxrflow.store.tables.spec import TableSpec
 from cxrflow.store.tables.table import Table
 from cxrflow.store.tables.versions import open_dataset
 
@@ -100,8 +103,19 @@ class Store:
 
     def stored_table(self, name: str) -> Table | None:
         """A table by name, with its layout read from the store."""
-        dataset = self.dataset(name)
-        return None if dataset is None else self[TableSpec.stored(name, dataset.schema)]
+        if (dataset := self.dataset(name)) is None:
+            return None
+        columns = {
+            f.name: f.type for f in dataset.schema if f.name not in ("image_id", CHECKSUM.name)
+        }
+        return self[FIXED.get(name) or step_table(name, **columns)]
+
+    def step_table_names(self) -> list[str]:
+        return [name for name in self.table_names() if name not in FIXED]
+
+    def if_dropped(self, name: str) -> str | None:
+        """As a table's spec has it, even if the table cannot be opened."""
+        return (FIXED.get(name) or step_table(name)).if_dropped
 
     def tables(self) -> list[Table]:
         return [table for name in self.table_names() if (table := self.stored_table(name))]

@@ -9,11 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cxrflow.errors import CxrflowError
-from cxrflow.hashing import fingerprint
 from cxrflow.store.directory import Store
+from cxrflow.store.evaluations import drop_evaluations
 from cxrflow.store.runs import now
 from cxrflow.store.schemas import MODEL_NAMES, MODELS, REMOVED_MODELS
 from cxrflow.store.tables.table import matching
+from cxrflow.store.weights import drop_trainings
 
 
 def check_model_name(name: str) -> None:
@@ -24,19 +25,21 @@ def check_model_name(name: str) -> None:
         )
 
 
-def current_model(store: Store, name: str) -> dict[str, Any] | None:
-    """The row of the version that a name means."""
-    pointer = store[MODEL_NAMES].row(name=name)
-    return pointer and store[MODELS].row(model=pointer["model"])
+def rows(store: Store) -> list[dict[str, Any]]:
+    return store.rows(MODELS)
 
 
-def find_model(store: Store, reference: str) -> dict[str, Any]:
+def names(store: Store) -> dict[str, str]:
+    """The version that each name means."""
+    return dict(sorted((row["name"], row["model"]) for row in store.rows(MODEL_NAMES)))
+
+
+def find_row(store: Store, reference: str) -> dict[str, Any]:
     """The row of ``NAME@N``, or of the version that ``NAME`` means."""
     store.require()
-    row = current_model(store, reference) or store[MODELS].row(model=reference)
-    if row is not None:
+    known = {row["model"]: row for row in rows(store)}
+    if row := known.get(names(store).get(reference, reference)):
         return row
-    known = store[MODELS].read(columns=["model"])["model"].to_pylist()
     if not known:
         raise CxrflowError(
             f"There is no model {reference!r}: this store has none yet. "
@@ -59,20 +62,8 @@ def parts_among(fit: pa.Table, ids: pa.ChunkedArray) -> pa.ChunkedArray:
     return fit["part"].take(pc.index_in(ids, fit["image_id"].combine_chunks())).fill_null("new")
 
 
-def derived_key(training_key: str, target: object) -> str:
-    """The key of a version that has this training and another target for its operating point."""
-    return f"{training_key.partition('/')[0]}/{fingerprint(target)}"
-
-
-def find_training(store: Store, training_key: str) -> dict[str, Any] | None:
-    """The row of a model with this training, whatever its name and operating point."""
-    keys = store[MODELS].read(columns=["training_key"])["training_key"].to_pylist()
-    found = min((key for key in keys if key.partition("/")[0] == training_key), default=None)
-    return None if found is None else store[MODELS].row(training_key=found)
-
-
-def publish_model(
-    store: Store, name: str, row: Mapping[str, Any], *, move_name: bool = True
+def publish_row(
+    store: Store, name: str, row: Mapping[str, Any], move_name: bool = True
 ) -> dict[str, Any]:
     """Give ``row`` the next version of ``name``, unless that name already has the same model."""
     models = store[MODELS]
@@ -87,3 +78,16 @@ def publish_model(
         version = max([0, *versions["version"].to_pylist(), *removed["version"].to_pylist()]) + 1
         identity = {"model": f"{name}@{version}", "name": name, "version": version}
         models.insert([{**row, **identity, "created": now()}])
+
+
+def remove_row(store: Store, model: str, successor: str | None) -> None:
+    """Delete a version with its reports, and keep its number from being used again."""
+    if (row := store[MODELS].row(model=model)) is None:
+        return
+    store[REMOVED_MODELS].insert([row])
+    drop_evaluations(store, lambda evaluation: evaluation["model"] == model)
+    drop_trainings(store, [training["training"] for training in row["trainings"]], without=model)
+    if successor is not None and names(store).get(row["name"]) == model:
+        store[MODEL_NAMES].upsert([{"name": row["name"], "model": successor}])
+    for spec in (MODEL_NAMES, MODELS):
+        store[spec].delete(matching(model=model))

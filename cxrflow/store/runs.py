@@ -56,6 +56,11 @@ def recorded(
             store[RUNS].tidy()
 
 
+def run_arguments(store: Store, run_id: str) -> dict[str, Any]:
+    run = store[RUNS].row(run_id=run_id) or {}
+    return dict(json.loads(run.get("arguments") or "{}"))
+
+
 def read_runs(store: Store) -> pa.Table:
     """All runs, oldest first. One that never ended and holds no lease reads as ``killed``."""
     alive = {lease.run_id for lease in live_leases(store)}

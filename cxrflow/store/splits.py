@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from cxrflow.store import schemas
 from cxrflow.store.datasets import with_keys
@@ -42,15 +41,6 @@ def add_split(
 
 def left_out_reasons(store: Store, split: str) -> pa.ChunkedArray:
     return store[schemas.LEFT_OUT].read(matching(split=split), ["reason"])["reason"]
-
-
-def splits_trained_on(store: Store, ids: pa.Array | pa.ChunkedArray) -> set[str]:
-    """The splits whose saved fit trained or validated on any of these images."""
-    if not len(ids):
-        return set()
-    seen = matching(repeat=0, fold=0) & (pc.field("part") != "test")
-    rows = store[schemas.SPLITS].read(seen, ["image_id", "split"])
-    return set(rows["split"].filter(pc.is_in(rows["image_id"], ids)).unique().to_pylist())
 
 
 def needs_retraining(store: Store, split: str) -> bool:

@@ -98,6 +98,10 @@ class Task(ABC):
         """The predicted targets. With a ``prevalence``, classes count equally."""
 
     @abstractmethod
+    def decide_by_logits(self, logits: np.ndarray) -> np.ndarray:
+        """The likeliest targets. Logits tell apart what rounded probabilities would tie."""
+
+    @abstractmethod
     def confidence(self, probabilities: np.ndarray, predicted: np.ndarray) -> np.ndarray:
         """float (n,): the probability of each prediction."""
 
@@ -185,6 +189,9 @@ class MultiClass(Task):
         prevalence: Sequence[float] | None = None,
     ) -> np.ndarray:
         return operating_point.decide(probabilities, point, prevalence)
+
+    def decide_by_logits(self, logits: np.ndarray) -> np.ndarray:
+        return logits.argmax(axis=1)
 
     def confidence(self, probabilities: np.ndarray, predicted: np.ndarray) -> np.ndarray:
         return probabilities[np.arange(len(predicted)), predicted]

@@ -3,19 +3,21 @@
 from dataclasses import asdict, dataclass, replace
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from cxrflow import locations
+from cxrflow.data.datasets import require_dataset
+from cxrflow.data.patients import well_known_patient
 from cxrflow.data.splits.seen import copies_of
 from cxrflow.errors import CxrflowError
-from cxrflow.store import datasets as stored
-from cxrflow.store import schemas
+from cxrflow.explain.handle import resolve_image
+from cxrflow.store import models
+from cxrflow.store.datasets import read_headers
 from cxrflow.store.directory import Store
-from cxrflow.store.splits import mark_for_retraining, splits_trained_on
-from cxrflow.upkeep.browse import resolve_image
-from cxrflow.upkeep.cleanup import drop_images, making_room, purge_store, reports_showing
-from cxrflow.upkeep.mentions import erase_mentions
-from cxrflow.upkeep.owners import images_of, rows_of
+from cxrflow.store.erasure.mentions import erase_mentions
+from cxrflow.store.erasure.owners import Traces, images_of, past_image, traces_of
+from cxrflow.store.erasure.rows import mark_forgotten, trained_splits
+from cxrflow.store.evaluations import reports_showing
+from cxrflow.upkeep.cleanup import making_room, purge_store
 
 
 @dataclass(frozen=True)
@@ -37,14 +39,9 @@ class Whom:
 
 
 @dataclass(frozen=True)
-class Erasure:
+class Erasure(Traces):
     """What ``forget`` erases. ``erased`` is false for a preview."""
 
-    images: list[str]
-    paths: list[str]
-    datasets: list[str]
-    patients: list[str]
-    """Those with no image left afterwards."""
     models_to_retrain: list[str]
     reports: list[str]
     erased: bool = False
@@ -56,25 +53,17 @@ def plan_erasure(store: Store, whom: Whom) -> Erasure:
     if (intent := store.erasure.pending()) is not None and intent["whom"] == asdict(whom):
         return Erasure(**intent["erasure"])
     ids = {_resolve(store, image) for image in whom.images}
+    if whom.dataset is not None:
+        require_dataset(store, whom.dataset)
     if whom.patient is not None:
-        ids = images_of(store, whom.patient, whom.dataset, whom.issuer)
-    ids = _with_copies(store, ids)
-    listed = stored.read_entries(store, None, "image_id", "dataset", "path", "patient_id")
-    entries = rows_of(listed, ids) + rows_of(stored.read_unlisted(store), ids)
-    headers = stored.find_headers(store, sorted(ids), "patient_id").to_pylist()
-    named = {row["patient_id"] for row in entries + headers} | {whom.patient}
-    holders = {row["dataset"] for row in entries} - {""}
-    remaining = listed.filter(~pc.field("image_id").isin(sorted(ids)))
-    refused = stored.read_unlisted(store, image_id="").to_pylist()
-    entries += [r for r in refused if r["patient_id"] == whom.patient and r["dataset"] in holders]
-    splits = splits_trained_on(store, pa.array(ids))
+        ids = images_of(store, whom.patient, whom.dataset, whom.issuer, well_known_patient)
+    held = read_headers(store, "image_id")["image_id"].combine_chunks()
+    ids |= set(held.filter(copies_of(store, pa.array(ids, pa.string()), held)).to_pylist())
+    splits = trained_splits(store, ids)
     return Erasure(
-        images=sorted(ids),
-        paths=sorted({row["path"] for row in entries + rows_of(stored.read_files(store), ids)}),
-        datasets=sorted(holders),
-        patients=sorted(filter(None, named - set(remaining["patient_id"].unique().to_pylist()))),
-        models_to_retrain=[m["model"] for m in store.rows(schemas.MODELS) if m["split"] in splits],
-        reports=[f"{store.root}/{row['report']}" for row in reports_showing(store, ids)],
+        **vars(traces_of(store, ids, whom.patient)),
+        models_to_retrain=[row["model"] for row in models.rows(store) if row["split"] in splits],
+        reports=reports_showing(store, ids),
     )
 
 
@@ -99,41 +88,20 @@ def finish_erasure(store: Store) -> Erasure | None:
     return replace(erasure, erased=True)
 
 
-def purge_forgotten(store: Store) -> None:
-    """Purge the store, with any row that is still there of an image forgotten before."""
-    forgotten = stored.forgotten_ids(store)
-    mark_for_retraining(store, splits_trained_on(store, forgotten))
-    drop_images(store, set(forgotten.to_pylist()))
-    purge_store(store)
-
-
 def _erase(store: Store, erasure: Erasure) -> None:
-    stored.bar_images(store, erasure.images)
+    mark_forgotten(store, erasure.images)
     for path in erasure.paths:
         if path.startswith(f"{store.root}/"):  # The demo keeps its pictures in the store.
             locations.remove(path)
-    # A path may hold someone else's image by now.
-    reused = stored.find_files(store, erasure.paths, "image_id")["image_id"].to_pylist()
-    paths = [p for p, i in zip(erasure.paths, reused, strict=True) if not i or i in erasure.images]
-    erase_mentions(store, erasure.images, paths, erasure.patients, erasure.datasets)
-    # A source of only these images may be named after their patient.
-    stored.drop_emptied_sources(store, erasure.datasets, erasure.images)
-    purge_forgotten(store)
+    erase_mentions(store, erasure, well_known_patient)
+    purge_store(store)
 
 
 def _resolve(store: Store, image: str) -> str:
     """A forgotten id is accepted, and so is the path of a file that the store no longer lists."""
-    if image in stored.forgotten_ids(store).to_pylist():
-        return image
     try:
         return resolve_image(store, image)
     except CxrflowError:
-        past = stored.read_unlisted(store, path=locations.absolute(image))["image_id"].to_pylist()
-        if not past or not past[0]:
+        if (past := past_image(store, image, locations.absolute(image))) is None:
             raise
-        return str(past[0])
-
-
-def _with_copies(store: Store, ids: set[str]) -> set[str]:
-    held = stored.read_headers(store, "image_id")["image_id"].combine_chunks()
-    return ids | set(held.filter(copies_of(store, pa.array(ids, pa.string()), held)).to_pylist())
+        return past

@@ -8,7 +8,7 @@ from PIL import Image
 from cxrflow.data.phantoms import lung_mask
 from cxrflow.errors import CxrflowError
 from cxrflow.explain import explanation as workflow
-from cxrflow.graph import steps
+from cxrflow.graph import builtin
 from cxrflow.options import Execution
 from cxrflow.store import schemas
 
@@ -22,7 +22,7 @@ def explain(tmp_path):
 
 
 def erase(ws, ids):
-    for table in (schemas.IMAGES, schemas.FILES, steps.pixels().table, steps.pixels(128).table):
+    for table in (schemas.IMAGES, schemas.FILES, builtin.pixels().table, builtin.pixels(128).table):
         ws.store[table].delete(pc.field("image_id").isin(ids))
 
 

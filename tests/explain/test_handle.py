@@ -5,7 +5,7 @@ from PIL import Image
 import cxrflow
 from cxrflow.errors import CxrflowError
 from cxrflow.explain.handle import ImageHandle
-from cxrflow.graph import steps
+from cxrflow.graph import builtin
 from cxrflow.hashing import content_hash
 from cxrflow.imaging.resizing import resize
 from cxrflow.nets.specs import Tap
@@ -48,7 +48,7 @@ def test_steps_are_computed_from_stored_pixels_when_the_file_is_gone(scratch, ne
     scratch.extract(new_file, backbone="resnet18.a1_in1k", engine="inline")
     pooled = scratch.features("resnet18.a1_in1k", [image_id])
     row = scratch.store[schemas.FEATURE_SETS].row(name="resnet18.a1_in1k")
-    step = steps.features(row["weights"], Tap(), row["size"], (512,))
+    step = builtin.features(row["weights"], Tap(), row["size"], (512,))
     scratch.store[step.table].delete(matching(image_id=image_id))
     new_file.unlink()
     subject = ImageHandle.find(scratch.store, new_file)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.ndimage import distance_transform_edt
@@ -20,7 +22,7 @@ def heat(ws, model, images, labels, members=None):
     sizes = {fitted.size for fitted in manifest.fitted.values()}
     pixels = {size: np.stack([resize(image, size) for image in images]) for size in sizes}
     numbers = [manifest.classes.index(label) for label in labels]
-    return heat_maps(ws.store, manifest, pixels, numbers, Execution())
+    return heat_maps(replace(ws.model(model), manifest=manifest), pixels, numbers, Execution())
 
 
 def peaks_on_the_change(maps, images, within=0.05):
@@ -77,9 +79,9 @@ def test_a_map_depends_on_the_class_but_not_on_the_other_images_asked_about(trai
 
 
 def test_no_images_give_no_maps_and_pixels_of_another_size_are_refused(trained):
-    ask = trained.store, trained.model("findings").manifest
+    model = trained.model("findings")
     none = {128: np.empty((0, 128, 128), np.uint8)}
 
-    assert heat_maps(*ask, none, [], Execution()).shape == (0, 224, 224)
+    assert heat_maps(model, none, [], Execution()).shape == (0, 224, 224)
     with pytest.raises(CxrflowError, match=r"\(1, 128, 128\)"):
-        heat_maps(*ask, {224: np.zeros((1, 224, 224), np.uint8)}, [0], Execution())
+        heat_maps(model, {224: np.zeros((1, 224, 224), np.uint8)}, [0], Execution())

@@ -11,10 +11,11 @@ from pydicom import Dataset, FileMetaDataset, uid
 
 import cxrflow
 from cxrflow.data.phantoms import draw_phantom
-from cxrflow.graph import compute, outdated, steps
+from cxrflow.graph import builtin, compute
+from cxrflow.graph.sink import Sink
 from cxrflow.hashing import content_hash
 from cxrflow.imaging.formats import DECODER_VERSION
-from cxrflow.store import schemas
+from cxrflow.store import outdated, schemas
 from cxrflow.store.tables.table import Table, matching
 
 EXACT = {"precision": "fp32", "engine": "inline"}
@@ -187,7 +188,7 @@ def test_one_image_is_looked_at_with_its_new_pixels_before_any_job(old, scans):
     assert nearest.path.endswith("copy.png") and nearest.distance < 1e-3
 
 
-@pytest.mark.parametrize("fatal", ["datasets", steps.pixels().name, "images", "predictions"])
+@pytest.mark.parametrize("fatal", ["datasets", builtin.pixels().name, "images", "predictions"])
 def test_a_job_that_dies_on_the_way_leaves_no_stale_row(old, scans, right, monkeypatch, fatal):
     merge = Table._merge
 
@@ -227,14 +228,14 @@ def test_rows_made_from_old_pixels_beside_a_job_that_sees_the_file_do_not_last(
     old, scans, right, monkeypatch
 ):
     old.remove(features="resnet18.a1_in1k")
-    commit, away = compute._commit, scans.rename(scans.with_name("away"))
+    commit, away = Sink.commit, scans.rename(scans.with_name("away"))
 
     def late(*arguments):
         if away.exists():
             opened(old.store.root).ingest(away.rename(scans), **EXACT)
         commit(*arguments)
 
-    monkeypatch.setattr(compute, "_commit", late)
+    monkeypatch.setattr(Sink, "commit", late)
     old.extract(dataset="scans", backbone="resnet18.a1_in1k", **EXACT)
     assert step_rows(old).keys() == right.keys()
     assert_alike(step_rows(old), right)

@@ -13,7 +13,7 @@ import cxrflow
 from cxrflow import CxrflowError, locations
 from cxrflow.store import schemas
 from cxrflow.store.leases import Lease, holding
-from cxrflow.store.models import find_model, publish_model
+from cxrflow.store.models import find_row, publish_row
 
 
 def test_a_newer_format_is_refused(tmp_path):
@@ -44,9 +44,9 @@ def test_lancedb_opens_the_tables_without_cxrflow(trained):
 
 def test_versions_count_up_and_an_equal_model_keeps_its_own(ws):
     ws.store.create()
-    names = [publish_model(ws.store, "m", {"training_key": key})["model"] for key in "aba"]
+    names = [publish_row(ws.store, "m", {"training_key": key})["model"] for key in "aba"]
     assert names == ["m@1", "m@2", "m@1"]
-    assert find_model(ws.store, "m")["model"] == "m@1"
+    assert find_row(ws.store, "m")["model"] == "m@1"
 
 
 def test_an_exclusive_job_and_any_other_keep_each_other_out(trained, phantoms):

@@ -6,14 +6,14 @@ import pyarrow as pa
 import pytest
 
 from cxrflow.errors import CxrflowError
-from cxrflow.store import neighbours, schemas
-from cxrflow.store.arrays import to_column
+from cxrflow.store import neighbours, step_tables
 from cxrflow.store.directory import Store
 from cxrflow.store.neighbours import ensure_vector_index, nearest
+from cxrflow.store.tables.arrays import to_column
 from cxrflow.store.tables.table import matching
 
 WIDTH = 30
-SPEC = schemas.vectors_table("0" * 24, WIDTH)
+SPEC = step_tables.vectors("0" * 24, WIDTH)
 # Like a network's features, these lie in one orthant and have no clusters.
 VECTORS = np.abs(np.random.default_rng(0).standard_normal((8_000, WIDTH), np.float32))
 

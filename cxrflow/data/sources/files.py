@@ -1,6 +1,7 @@
 """From a source to image ids, reading only the files that changed since the store last saw them."""
 
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ from cxrflow.errors import CxrflowError
 from cxrflow.graph.job import Job
 from cxrflow.hardware import usable_cores
 from cxrflow.hashing import content_hash
-from cxrflow.imaging.formats import HEAD_BYTES, is_image
+from cxrflow.imaging.formats import HEAD_BYTES, MAX_FILE_BYTES, is_image
 from cxrflow.imaging.refusals import RefusedImage, check_file_size
 from cxrflow.store import datasets as stored
 from cxrflow.store.directory import Store
@@ -105,6 +106,15 @@ def identify(job: Job, source: Source) -> ImageSet:
     return ImageSet.of(rows.sort_by("path"), listing.skipped + not_images)
 
 
+def identify_paths(paths: Sequence[locations.Location]) -> ImageSet:
+    """A row for each path, in order, with nothing stored."""
+    rows = []
+    for path in map(locations.absolute, paths):
+        size = Path(path).stat().st_size if Path(path).is_file() else MAX_FILE_BYTES
+        rows.append(_file_row(path, size, 0) or {"path": path, "error": "not an image"})
+    return ImageSet.of(rows)
+
+
 def _record(store: Store, known: pa.Table, rows: pa.Table, gone: pa.ChunkedArray) -> None:
     """A file that cannot be read just now, and so has no stamp, keeps the image that it had."""
     if not len(rows) and not len(gone):
@@ -123,13 +133,13 @@ def _read(job: Job, files: list[dict[str, Any]], threads: ThreadPoolExecutor) ->
     tasks = [files[i : i + _FILES_PER_TASK] for i in range(0, len(files), _FILES_PER_TASK)]
     rows = []
     with job.progress.count("Reading", len(files), "files") as advance:
-        for some in threads.map(lambda task: [file_row(**file) for file in task], tasks):
+        for some in threads.map(lambda task: [_file_row(**file) for file in task], tasks):
             rows += [row for row in some if row is not None]
             advance(len(some))
     return pa.Table.from_pylist(rows, stored.FILE_SCHEMA)
 
 
-def file_row(path: str, size: int, stamp: int) -> dict[str, Any] | None:
+def _file_row(path: str, size: int, stamp: int) -> dict[str, Any] | None:
     """A file's row in ``files``, or None if it is not an image and does not claim to be."""
     row = {"path": path, "size": size, "stamp": stamp}
     try:

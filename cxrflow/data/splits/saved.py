@@ -1,13 +1,14 @@
 """A dataset's split: saved sides, a parent model's images, and the snapshot that a model keeps."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from cxrflow.data import datasets
-from cxrflow.data.images import ImageSet, counts, last_of_each
+from cxrflow.data.images import ImageSet, among, counts, last_of_each
 from cxrflow.data.splits.cohort import Cohort, first_reasons, select_cohort
 from cxrflow.data.splits.given import PARTS
 from cxrflow.data.splits.planning import Fit, SplitPlan, plan_splits
@@ -31,8 +32,10 @@ class Split:
     def ids(self, rows: np.ndarray) -> list[str]:
         return self.cohort.ids.take(rows).to_pylist()
 
-    def ids_in(self, fit: Fit) -> list[str]:
-        return self.ids(np.concatenate([fit.train, fit.validation, fit.test]))
+    def files_of(self, files: pa.Table, fits: Sequence[Fit]) -> pa.Table:
+        """Those of ``files`` whose images these fits use."""
+        rows = np.concatenate([getattr(fit, part) for fit in fits for part in PARTS])
+        return files.filter(among(files["image_id"], self.cohort.ids.take(rows)))
 
     def name(self) -> str:
         fits = [[getattr(fit, part).tolist() for part in PARTS] for fit in self.plan.fits]

@@ -138,6 +138,7 @@ def start_node(settings: Mapping[str, Any]) -> Any:
         return start_process(command + only, kind, **options)
 
     ensure_token_if_auth_enabled()
+    chosen: dict[str, Any] = {"_system_config": dict(_NO_METRICS)} if is_head else {}
     parameters = RayParams(
         node_ip_address="127.0.0.1",
         resources={"TPU": 0},  # Describing a TPU means asking a metadata server.
@@ -145,7 +146,7 @@ def start_node(settings: Mapping[str, Any]) -> Any:
         dashboard_agent_listen_port=0,
         min_worker_port=0,
         max_worker_port=0,
-        **({"_system_config": dict(_NO_METRICS)} if is_head else {}) | dict(settings),
+        **chosen | dict(settings),
     )
     with patch.object(services, "start_ray_process", start_jobs_only):
         node = Node(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=True)

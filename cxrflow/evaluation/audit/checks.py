@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 
@@ -10,28 +9,16 @@ from cxrflow.errors import CxrflowError
 from cxrflow.evaluation.audit.fields import encode_field
 from cxrflow.evaluation.audit.probes import Sample as Sample
 from cxrflow.evaluation.audit.probes import kernel_probe, run_probe, tree_probe
+from cxrflow.evaluation.records import Check
 from cxrflow.evaluation.statistics.columns import Cells
-from cxrflow.evaluation.statistics.outcomes import Outcomes
 from cxrflow.evaluation.statistics.summary import summarise
 from cxrflow.tasks.metrics import class_metrics
-
-Status = Literal["pass", "warn", "fail", "not_checked"]
+from cxrflow.tasks.outcomes import Outcomes
 
 _FEWEST_GROUPS = 3  # of each class, on each side, for a probe's failure to mean anything
 _TREES = 25
 _NOTHING = "Nothing to do."
 _MORE_IMAGES = "Add images of more patients to each class, then evaluate again."
-
-
-@dataclass(frozen=True)
-class Check:
-    """`figure` is a share of the test images for an overlap, balanced accuracy for a probe."""
-
-    check: str
-    status: Status
-    figure: float | None
-    detail: str
-    advice: str
 
 
 @dataclass(frozen=True)

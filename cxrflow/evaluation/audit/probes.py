@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cxrflow.errors import CxrflowError
-from cxrflow.evaluation.statistics.outcomes import Outcomes
+from cxrflow.tasks.outcomes import Outcomes
 from cxrflow.tasks.task import MultiClass
 
 # From training rows and test rows to the class numbers that it predicts for the test rows.

@@ -1,6 +1,7 @@
 """Gather what the audit's checks need, for the saved fit of a model."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -9,18 +10,22 @@ from cxrflow.data import datasets
 from cxrflow.data.splits.planning import inner_folds
 from cxrflow.data.splits.seen import SavedFit, copies_of, patients_of
 from cxrflow.errors import CxrflowError
-from cxrflow.evaluation.audit import checks as checks
-from cxrflow.evaluation.audit.checks import Check, LabelledImage, Sample
-from cxrflow.evaluation.inputs import EvaluationInput
-from cxrflow.graph import steps
+from cxrflow.evaluation.audit import checks
+from cxrflow.evaluation.audit.checks import LabelledImage, Sample
+from cxrflow.evaluation.audit.probes import blank_centre
+from cxrflow.evaluation.records import Check, EvaluationInput
+from cxrflow.graph import builtin
 from cxrflow.graph.compute import compute_all
 from cxrflow.graph.job import Job
+from cxrflow.graph.step import Compute, Step, Worker
+from cxrflow.hashing import fingerprint
+from cxrflow.imaging.resizing import resize
 from cxrflow.models.backbones import feature_shape
-from cxrflow.models.held_out import Tested, saved_fit
 from cxrflow.models.manifest import Manifest
+from cxrflow.models.tested import Tested
 from cxrflow.nets.specs import Tap
+from cxrflow.store import step_tables
 from cxrflow.store.directory import Store
-from cxrflow.tasks.metrics import classification_metrics
 
 _PROBE_TRAIN, _PROBE_TEST, _PROBE_FOLDS = 600, 400, 3
 _BORDER_SIDE = 112
@@ -28,10 +33,10 @@ _BORDER_SIDE = 112
 
 def audit(job: Job, inputs: EvaluationInput) -> list[Check]:
     """On outside data the probes learn from that data, since its shortcuts are the question."""
-    model, facts, outside = inputs.model, inputs.facts, inputs.outside
-    tested, seen = inputs.tested.of_saved_fit(), saved_fit(job.store, model).seen()
+    model, metadata, outside = inputs.model.manifest, inputs.metadata, inputs.outside
+    tested, seen = inputs.tested.of_saved_fit(), inputs.model.saved_fit.seen()
     outcomes = tested.outcomes
-    score = classification_metrics(outcomes.truth, outcomes.predicted, model.classes)[
+    score = model.task.metrics(outcomes.truth, outcomes.predicted, outcomes.probabilities)[
         "balanced_accuracy"
     ]
     ids, sample = _outside_sample(model, tested) if outside else _own_sample(model, tested, seen)
@@ -41,8 +46,8 @@ def audit(job: Job, inputs: EvaluationInput) -> list[Check]:
     ]
     return [
         *(_with_removed(check, tested.left_out) for check in overlaps),
-        _border_only(job, model, facts.paths(ids), sample, score),
-        checks.metadata_only(facts.fields(ids), sample, score),
+        _border_only(job, model, metadata.paths(ids), sample, score),
+        checks.metadata_only(metadata.fields(ids), sample, score),
     ]
 
 
@@ -79,7 +84,7 @@ def _patient_overlap(
     store: Store, inputs: EvaluationInput, seen: SavedFit, tested: Tested
 ) -> Check:
     patients = patients_of(
-        store, (inputs.row["dataset"], seen.ids), (inputs.dataset, pa.array(tested.ids))
+        store, (inputs.model.dataset, seen.ids), (inputs.dataset, pa.array(tested.ids))
     )
 
     def labelled(ids: list[str], targets: np.ndarray) -> list[LabelledImage]:
@@ -129,8 +134,17 @@ def _border_only(job: Job, model: Manifest, paths: pa.Table, sample: Sample, sco
     except CxrflowError:  # Some backbones have no stages to tap, or take one size only.
         tap, side = Tap(), model.fitted[model.lead].size
         shape = feature_shape(job.store, weights, tap, side)
-    step = steps.features(weights, tap, side, shape, steps.border(side))
+    step = builtin.features(weights, tap, side, shape, border(side))
     compute_all(job, paths, [step], "Auditing")
-    return checks.border_only(
-        step.rows(job.store, paths["image_id"].to_pylist()).load(), sample, score
-    )
+    return checks.border_only(step.rows(job.store, paths["image_id"]).load(), sample, score)
+
+
+def border(size: int) -> Step:
+    """The picture with its centre blanked."""
+    kept, column = builtin.pixels(), builtin.pixels(size).column
+    table = step_tables.pixels(fingerprint("border", kept.name, size), size)
+    return Step(table, column, (kept,), partial(_load_border, size), stored=False)
+
+
+def _load_border(size: int, worker: Worker) -> Compute:
+    return lambda ids, kept: {"pixels": np.stack([resize(p, size) for p in blank_centre(kept[0])])}

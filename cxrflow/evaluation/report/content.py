@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from cxrflow.evaluation.audit.checks import Check
-from cxrflow.evaluation.statistics.outcomes import Outcomes
+from cxrflow.evaluation.records import Check
 from cxrflow.tasks.metrics import Metrics
+from cxrflow.tasks.outcomes import Outcomes
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import numpy as np
 from cxrflow.evaluation.report import geometry
 from cxrflow.evaluation.report.charts import Axis, Chart, Series, bare_axis, number_axis, share_axis
 from cxrflow.evaluation.report.content import ImageSample
-from cxrflow.evaluation.statistics.outcomes import Outcomes
 from cxrflow.evaluation.statistics.single_label import confidence_bins
+from cxrflow.tasks.outcomes import Outcomes
 
 # The style sheet has this many colours that stay apart for colour-blind readers. With more
 # classes, each gets a small chart of its own.

@@ -3,7 +3,6 @@
 import json
 import shlex
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,35 +10,32 @@ from cxrflow.data.phantoms import DEMO_DATASET
 from cxrflow.errors import CxrflowError
 from cxrflow.evaluation.ablate import ablate
 from cxrflow.evaluation.audit.run import fair_sample
-from cxrflow.evaluation.inputs import EvaluationInput
+from cxrflow.evaluation.records import Evaluation, EvaluationInput
 from cxrflow.evaluation.report.content import Comparison, Content, ImageSample, Mistake
 from cxrflow.evaluation.report.page import render
 from cxrflow.explain.handle import ImageHandle
 from cxrflow.explain.heat import heat_maps
-from cxrflow.graph import steps
+from cxrflow.graph import builtin
+from cxrflow.graph.builtin import KEPT_SIZE
 from cxrflow.graph.job import Job
 from cxrflow.imaging.drawing import overlay
 from cxrflow.options import SplitConfig
-from cxrflow.store import schemas
-from cxrflow.store.runs import now
+from cxrflow.store.runs import now, run_arguments
 from cxrflow.store.sql.query import query
-
-if TYPE_CHECKING:
-    from cxrflow.evaluation.evaluate import Evaluation
 
 _SAMPLE, _MISTAKES = 300, 6
 _CURVES = "select * exclude (model) from curves where model = ? order by all"
 
 
-def write_report(job: Job, inputs: EvaluationInput, result: "Evaluation") -> tuple[str, list[str]]:
+def write_report(job: Job, inputs: EvaluationInput, result: Evaluation) -> tuple[str, list[str]]:
     """The page, and the ids of the images that it shows."""
-    model, name = inputs.model, inputs.row["model"]
+    model, name = inputs.model.manifest, inputs.model.name
     sampled, sample = _sample(job, inputs)
     mistaken, mistakes = _mistakes(job, inputs)
     content = Content(
         model=name,
         dataset=inputs.dataset,
-        recipe=inputs.row["recipe"],
+        recipe=inputs.model.recipe_name,
         created=now(),
         scope=result.scope,
         notes=_notes(inputs),
@@ -50,7 +46,7 @@ def write_report(job: Job, inputs: EvaluationInput, result: "Evaluation") -> tup
         by_column=result.by_column,
         comparisons=[Comparison(*pair) for pair in result.differences.items()],
         curves=query(job.store, _CURVES, [name]).to_pylist() if model.recipe.fine_tuned else [],
-        ablations=[] if inputs.outside else _ablations(job, name),
+        ablations=[] if inputs.outside else _ablations(inputs),
         sample=sample,
         mistakes=mistakes,
         commands=_commands(job, inputs, list(result.differences)),
@@ -63,41 +59,41 @@ def write_report(job: Job, inputs: EvaluationInput, result: "Evaluation") -> tup
 def _sample(job: Job, inputs: EvaluationInput) -> tuple[list[str], ImageSample]:
     tested = inputs.tested.of_saved_fit()
     rows = fair_sample(tested.outcomes.truth, _SAMPLE)
-    ids, pixels = [tested.ids[row] for row in rows], steps.pixels()
+    ids, pixels = [tested.ids[row] for row in rows], builtin.pixels()
     stored = job.store[pixels.table].find(ids, ["image_id"])["image_id"].is_valid().to_pylist()
     if all(stored):
         pictures = pixels.rows(job.store, ids).load()
     else:
-        found = {i: p[steps.KEPT_SIZE] for i in ids if (p := _pixels(job, i, {steps.KEPT_SIZE}))}
+        found = {i: p[KEPT_SIZE] for i in ids if (p := _pixels(job, i, {KEPT_SIZE}))}
         rows, ids = rows[[image in found for image in ids]], list(found)
-        pictures = np.array(list(found.values()), np.uint8).reshape(-1, *pixels.column.shape)
-    features = inputs.model.vectors(inputs.model.lead).rows(job.store, ids).load()
+        pictures = np.array(list(found.values()), np.uint8).reshape(-1, KEPT_SIZE, KEPT_SIZE)
+    features = inputs.model.manifest.vectors(inputs.model.manifest.lead).rows(job.store, ids).load()
     return ids, ImageSample(pictures, tested.outcomes.truth[rows], features)
 
 
 def _mistakes(job: Job, inputs: EvaluationInput) -> tuple[list[str], list[Mistake]]:
     tested, classes = inputs.tested.of_saved_fit(), inputs.model.classes
-    said, truth = tested.outcomes.predicted, tested.outcomes.truth
-    confidence = tested.outcomes.probabilities[np.arange(len(said)), said]
-    wrong = np.flatnonzero(said != truth)
-    sizes = {steps.KEPT_SIZE, *(fitted.size for fitted in inputs.model.fitted.values())}
+    predicted, truth = tested.outcomes.predicted, tested.outcomes.truth
+    confidence = tested.outcomes.probabilities[np.arange(len(predicted)), predicted]
+    wrong = np.flatnonzero(predicted != truth)
+    sizes = {KEPT_SIZE, *(fitted.size for fitted in inputs.model.manifest.fitted.values())}
     worst = wrong[np.argsort(-confidence[wrong], kind="stable")][:_MISTAKES]
     found = {row: pixels for row in worst if (pixels := _pixels(job, tested.ids[row], sizes))}
     if not found:
         return [], []
     stacked = {size: np.stack([pixels[size] for pixels in found.values()]) for size in sizes}
-    ids, labels = [tested.ids[row] for row in found], said[list(found)].tolist()
-    heat = heat_maps(job.store, inputs.model, stacked, labels, job.execution.here(), ids)
+    ids, labels = [tested.ids[row] for row in found], predicted[list(found)].tolist()
+    heat = heat_maps(inputs.model, stacked, labels, job.execution.here(), ids)
     mistakes = [
         Mistake(
             pixels=picture,
             overlay=overlay(picture, warmth),
             truth=classes[truth[row]],
-            predicted=classes[said[row]],
+            predicted=classes[predicted[row]],
             confidence=float(confidence[row]),
             caption=_caption(inputs, tested.ids[row]),
         )
-        for row, picture, warmth in zip(found, stacked[steps.KEPT_SIZE], heat, strict=True)
+        for row, picture, warmth in zip(found, stacked[KEPT_SIZE], heat, strict=True)
     ]
     return ids, mistakes
 
@@ -114,17 +110,17 @@ def _pixels(job: Job, image: str, sizes: set[int]) -> dict[int, np.ndarray] | No
 def _caption(inputs: EvaluationInput, image: str) -> str | None:
     if not inputs.reporting.identify:
         return None
-    patients = [f"patient {patient}" for patient in inputs.facts.patients(image)]
-    return ", ".join([inputs.facts.paths([image])["path"][0].as_py(), *patients])
+    patients = [f"patient {patient}" for patient in inputs.metadata.patients(image)]
+    return ", ".join([inputs.metadata.paths([image])["path"][0].as_py(), *patients])
 
 
-def _ablations(job: Job, name: str) -> list[dict[str, object]]:
-    rows = ablate(job.store, name)
+def _ablations(inputs: EvaluationInput) -> list[dict[str, object]]:
+    rows = ablate(inputs.model)
     return [asdict(row) for row in rows] if len(rows) > 1 else []
 
 
 def _notes(inputs: EvaluationInput) -> list[str]:
-    model, notes = inputs.model, []
+    model, notes = inputs.model.manifest, []
     if inputs.tested.left_out:
         counts = "; ".join(
             f"{count:,} {reason}" for reason, count in inputs.tested.left_out.items()
@@ -132,7 +128,7 @@ def _notes(inputs: EvaluationInput) -> list[str]:
         notes.append(f"Images left out: {counts}.")
     if inputs.tested.outcomes.fits.any():
         notes.append("The audit and the pictures are of the first fit, which is the saved model.")
-    if inputs.row["dataset"] is None:
+    if inputs.model.dataset is None:
         notes.append(
             "The model was imported without its training images, so heat maps may mislead."
         )
@@ -153,11 +149,10 @@ def _notes(inputs: EvaluationInput) -> list[str]:
 
 def _commands(job: Job, inputs: EvaluationInput, others: list[str]) -> list[str]:
     """Commands with no path in them."""
-    row, protocol, commands = inputs.row, inputs.model.protocol, []
-    run = job.store[schemas.RUNS].row(run_id=row["run_id"])
-    if row["dataset"] is not None:
-        train = ["train", "--dataset", row["dataset"], "--recipe", row["recipe"]]
-        overrides = json.loads(run["arguments"] or "{}").get("set", {}) if run else {}
+    model, protocol, commands = inputs.model, inputs.model.manifest.protocol, []
+    if model.dataset is not None:
+        train = ["train", "--dataset", model.dataset, "--recipe", model.recipe_name]
+        overrides = run_arguments(job.store, model.run_id).get("set", {})
         for key, value in overrides.items():
             if "weights" not in key and not isinstance(value, dict):
                 train += ["--set", f"{key}={'none' if value is None else json.dumps(value)}"]
@@ -166,18 +161,13 @@ def _commands(job: Job, inputs: EvaluationInput, others: list[str]) -> list[str]
                 flag = f"--{name.replace('_', '-')}"
                 values = value if isinstance(value, tuple) else [value]
                 train += [flag] if value is True else [w for v in values for w in (flag, str(v))]
-        commands.append([*train, "--name", row["name"]])
-    if (point := inputs.model.operating_point) is not None:
+        commands.append([*train, "--name", model.base_name])
+    if (point := model.manifest.operating_point) is not None:
         label = inputs.model.classes[point.label]
         commands.append(
-            ["threshold", row["name"], "--class", label, "--sensitivity", str(point.target)]
+            ["threshold", model.base_name, "--class", label, "--sensitivity", str(point.target)]
         )
-    evaluate = [
-        "evaluate",
-        row["model"],
-        *others,
-        *(["--dataset", inputs.dataset] * inputs.outside),
-    ]
+    evaluate = ["evaluate", model.name, *others, *(["--dataset", inputs.dataset] * inputs.outside)]
     evaluate += [w for pair in inputs.reporting.map.items() for w in ("--map", "=".join(pair))]
     evaluate += [w for column in inputs.reporting.by for w in ("--by", column)]
     commands.append(evaluate + ["--same-patients"] * inputs.reporting.same_patients)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from cxrflow.evaluation.statistics.bootstrap import Bootstrap, Statistic, divide
-from cxrflow.evaluation.statistics.outcomes import Outcomes
+from cxrflow.tasks.outcomes import Outcomes
 
 _CELLS_AT_ONCE = 200_000
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cxrflow.evaluation.statistics.outcomes import Outcomes
+from cxrflow.tasks.outcomes import Outcomes
 
 REPLICATES = 1000
 # More groups than this are dealt into blocks that share a weight. Blocks are as independent as

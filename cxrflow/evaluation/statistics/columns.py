@@ -5,20 +5,14 @@ from itertools import pairwise
 
 import numpy as np
 
+from cxrflow.data.metadata import CONFLICTING
 from cxrflow.errors import CxrflowError
 
 Cells = Sequence[str | float | None]
 MISSING = "(missing)"
-CONFLICTING = "(conflicting)"
 _MOST_VALUES = 50
 _MOST_UNBINNED_NUMBERS = 12
 _NUMBER_BINS = 4
-
-
-def agreed(column: Cells) -> str | None:
-    """The one value of the cells that are filled, None if none is, and else `CONFLICTING`."""
-    values = set(as_text(column)) - {""}
-    return CONFLICTING if len(values) > 1 else next(iter(values), None)
 
 
 def as_text(column: Cells) -> np.ndarray:

@@ -4,7 +4,7 @@ import numpy as np
 
 from cxrflow.evaluation.statistics.bootstrap import Bootstrap, Statistic
 from cxrflow.evaluation.statistics.intervals import Estimate, pseudo_share
-from cxrflow.evaluation.statistics.outcomes import Outcomes
+from cxrflow.tasks.outcomes import Outcomes
 
 _BINS = 10
 

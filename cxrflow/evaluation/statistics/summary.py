@@ -15,9 +15,9 @@ from cxrflow.evaluation.statistics.intervals import (
     rate_estimate,
     roc_estimate,
 )
-from cxrflow.evaluation.statistics.outcomes import Outcomes
 from cxrflow.tasks import metrics
 from cxrflow.tasks.metrics import MEANS, NEED_IMAGES, Metrics
+from cxrflow.tasks.outcomes import Outcomes
 
 _COMPARED = ("balanced_accuracy", "roc_auc", "accuracy", "macro_f1")
 _RANDOM_RANKS = 1 / 6  # the mean square of the difference between two uniform numbers

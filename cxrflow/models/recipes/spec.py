@@ -2,22 +2,22 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from cxrflow.graph import builtin
+from cxrflow.graph.step import Step
+from cxrflow.models.encoders import Codebook, Encoder, Logits
+from cxrflow.models.heads import AnyHead
+from cxrflow.models.parts import Fitted, Spec
 from cxrflow.nets.specs import Schedule, Tap
+from cxrflow.tasks.task import Task
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$")]
 
 _VALIDATION_SIZE = 0.1
 
 
-class _Spec(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
-
-
-class NetworkSpec(_Spec):
+class NetworkSpec(Spec):
     """A timm CNN, frozen unless it names a schedule."""
 
     backbone: str
@@ -31,77 +31,43 @@ class NetworkSpec(_Spec):
     """Put a learned stride-2 convolution with this kernel in front of a fine-tuned backbone."""
 
 
-class Codebook(_Spec):
-    """Histograms of visual words, from a feature map."""
-
-    kind: Literal["codebook"]
-    scales: tuple[PositiveInt, ...] = Field((1, 2, 3), min_length=1)
-    """Sides of the max-pooling windows; each has its own words."""
-    words: int = Field(400, ge=2)
-    sample: PositiveInt = 100_000
-    """Descriptors that k-means sees for each scale."""
-    iterations: PositiveInt = 20
-
-
-class Logits(_Spec):
-    """The outputs of a fine-tuned network's last layer, before the softmax."""
-
-    kind: Literal["logits"]
-
-
-class SVM(_Spec):
-    """An RBF support vector machine, with C searched on the training part."""
-
-    kind: Literal["svm"]
-    C: tuple[PositiveFloat, ...] = Field((1.0, 3.0, 10.0, 30.0), min_length=1)
-    gamma: PositiveFloat | None = None
-    """By default, `gamma_per_dimension` divided by the length of a feature vector."""
-    gamma_per_dimension: PositiveFloat = 0.25
-    standardize: bool = True
-    streaming_above: PositiveInt = 20_000
-    """With more training images than this, a streaming approximation replaces the exact SVM."""
-
-
-class Dictionary(_Spec):
-    """Class sums of OMP and ridge codes over one atom for each training image."""
-
-    kind: Literal["dictionary"]
-    sparsity: PositiveInt = 50
-    ridge: PositiveFloat = 0.01
-
-
-class Softmax(_Spec):
-    """A fine-tuned network's own prediction."""
-
-    kind: Literal["softmax"]
-
-
-class Member(_Spec):
+class Member(Spec):
     """Features of a network, an optional encoder, and a head that scores each class."""
 
     network: str
     features: Tap = Tap()
     encoder: Annotated[Codebook | Logits, Field(discriminator="kind")] | None = None
-    head: SVM | Dictionary | Softmax = Field(discriminator="kind")
+    head: AnyHead = Field(discriminator="kind")
     weight: PositiveFloat = 1.0
     """The factor on this member's scores in the fused sum."""
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
-        if isinstance(self.encoder, Codebook) != (self.features.kind == "map"):
+        if self.encoding.takes_map != (self.features.kind == "map"):
             raise ValueError('a codebook encoder and features of kind "map" need each other')
         if self.uses_output_layer and self.features.kind != "pooled":
             raise ValueError('a softmax head or logits encoder needs features of kind "pooled"')
-        if isinstance(self.head, Softmax) and self.encoder is not None:
+        if self.head.uses_output_layer and self.encoder is not None:
             raise ValueError("a softmax head takes no encoder")
         return self
 
     @property
     def uses_output_layer(self) -> bool:
-        return isinstance(self.head, Softmax) or isinstance(self.encoder, Logits)
+        return self.head.uses_output_layer or self.encoding.uses_output_layer
+
+    @property
+    def encoding(self) -> Encoder:
+        return self.encoder or Encoder()
+
+    def network_features(self, fitted: Fitted) -> Step:
+        return builtin.features(fitted.weights, self.features, fitted.size, fitted.shape)
+
+    def vectors(self, fitted: Fitted, task: Task) -> Step:
+        """What the head sees."""
+        return self.encoding.step(self.network_features(fitted), fitted, task)
 
 
-class Recipe(_Spec):
+class Recipe(Spec):
     """Members whose weighted scores are summed, and the rule that makes a label of the sums."""
 
     description: str = ""
@@ -109,8 +75,9 @@ class Recipe(_Spec):
     networks: dict[Name, NetworkSpec] = Field(min_length=1)
     members: dict[Name, Member] = Field(min_length=1)
     decision: Literal["balanced", "argmax"] = "balanced"
-    """With `balanced` each class counts equally: SVMs weight the classes, and the label has the
-    largest ratio of probability to training prevalence. With `argmax` it has the largest sum."""
+    """With `balanced` each class counts equally: SVM and linear heads weight the classes, and the
+    label has the largest ratio of probability to training prevalence. With `argmax` it has the
+    largest sum."""
     start_from: str | None = None
     """A model whose fine-tuned networks, matched by name, give the starting weights."""
     validation_size: float | None = Field(None, gt=0, lt=1)
@@ -159,6 +126,6 @@ class Recipe(_Spec):
         watches = any(s.keep_best or s.patience for s in self.fine_tuned.values())
         # Only probabilities can be balanced without calibration, and a fine-tuned network has seen
         # every inner fold.
-        raw = any(not isinstance(member.head, Softmax) for member in self.members.values())
+        raw = any(not member.head.uses_output_layer for member in self.members.values())
         needed = watches or (self.balanced and self.fine_tuned and raw)
         return self.validation_size or (_VALIDATION_SIZE if needed else None)

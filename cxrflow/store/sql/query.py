@@ -10,7 +10,7 @@ import pyarrow as pa
 from cxrflow.errors import CxrflowError
 from cxrflow.store.directory import Store
 from cxrflow.store.sql.lookups import look_up
-from cxrflow.store.sql.unions import PER_IMAGE_TABLE
+from cxrflow.store.step_tables import STEP_TABLE
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -47,7 +47,7 @@ def in_duckdb(store: Store, sql: str, parameters: Sequence[object] = ()) -> pa.T
                     "To save its rows, use --out FILE."
                 )
             words = set(re.findall(r"\w+", sql.lower()))
-            named = {w for w in words if w in views.names or PER_IMAGE_TABLE.fullmatch(w)}
+            named = {w for w in words if w in views.names or STEP_TABLE.fullmatch(w)}
             for name in named or views.names:
                 views.define(name)
             return connection.sql(sql, params=list(parameters)).to_arrow_table()

@@ -1,17 +1,14 @@
 """Names in SQL that stand for per-image tables: one alone, or those of every model, stacked."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from cxrflow.store import schemas
+from cxrflow.store import schemas, step_tables
 from cxrflow.store.directory import Store
-from cxrflow.store.schemas import TableSpec
+from cxrflow.store.tables.spec import TableSpec
 
-PER_IMAGE_TABLE = re.compile(r"\w+_[0-9a-f]{24}")
-
-_PREDICTIONS = schemas.predictions_table("")
-_SCORES, _CODES = schemas.scores_table(""), schemas.codes_table("")
+_PREDICTIONS = step_tables.predictions("")
+_SCORES, _CODES = step_tables.scores(""), step_tables.codes("")
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ def union_view(store: Store, name: str) -> UnionView | None:
     for view in (predictions, member_scores, codes):
         if name == view.__name__:
             return view(store)
-    is_features = name.startswith("features_") and PER_IMAGE_TABLE.fullmatch(name)
+    is_features = name.startswith("features_") and step_tables.STEP_TABLE.fullmatch(name)
     table = store.stored_table(name) if is_features else None
     if table is None:
         return None

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import duckdb
 
 from cxrflow.store import schemas
+from cxrflow.store.catalogue import feature_sets
 from cxrflow.store.directory import Store
-from cxrflow.store.feature_sets import feature_sets
 from cxrflow.store.runs import read_runs
-from cxrflow.store.schemas import TableSpec
 from cxrflow.store.sql import unions
 from cxrflow.store.sql.unions import UnionView
+from cxrflow.store.tables.spec import TableSpec
 
 _LABEL_COLUMNS = ("dataset", "image_id", "label", "patient_id", "path", "findings", "part")
 
@@ -39,8 +39,8 @@ class Views:
             "splits": lambda: self._by_split(schemas.SPLITS),
             "left_out": lambda: self._by_split(schemas.LEFT_OUT),
             "predictions": self._predictions,
-            "member_scores": lambda: self._stacked(unions.member_scores(store)),
-            "codes": lambda: self._stacked(unions.codes(store)),
+            "member_scores": lambda: self._union(unions.member_scores(store)),
+            "codes": lambda: self._union(unions.codes(store)),
             "curves": self._curves,
             "feature_sets": lambda: f"from {self._register('feature_sets', feature_sets(store))}",
             "models": self._model_facts,
@@ -75,7 +75,7 @@ class Views:
         ]
         return f"(select {', '.join(columns)} from {self._register(name or spec.name, rows)})"
 
-    def _stacked(self, view: UnionView, *hidden: str) -> str:
+    def _union(self, view: UnionView, *hidden: str) -> str:
         """`hidden` names further constants. With no table, an empty one gives the columns."""
         names = (*view.constants, *hidden)
         columns = ", ".join(f"{old} as {new}" for new, old in view.columns.items() if old)
@@ -156,7 +156,7 @@ class Views:
         return f"""
             select model, p.image_id, p.label, confidence, probabilities,
                 coalesce(s.part, 'new') as part, unfamiliar, precision
-            from ({self._stacked(view, "split")}) p
+            from ({self._union(view, "split")}) p
             left join (select split, image_id, any_value(part) as part
                        from {self._scan(schemas.SPLITS)} where repeat = 0 and fold = 0
                        group by split, image_id) s

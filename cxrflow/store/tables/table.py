@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cxrflow.locations import files_under, remove, sync_folders
-from cxrflow.store.schemas import TableSpec
 from cxrflow.store.tables.checksums import CHECKSUM, altered, checksums
+from cxrflow.store.tables.spec import TableSpec
 from cxrflow.store.tables.versions import DamagedTable, create_dataset, open_dataset
 
 KEY_INDEX = "key"

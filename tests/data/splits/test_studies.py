@@ -11,8 +11,6 @@ from cxrflow.data import datasets
 from cxrflow.data.phantoms import draw_phantom
 from cxrflow.data.splits import saved
 from cxrflow.data.splits.seen import unseen_images
-from cxrflow.models import held_out
-from cxrflow.models.manifest import Manifest
 from cxrflow.options import SplitConfig
 from cxrflow.store import schemas
 
@@ -95,10 +93,9 @@ def test_outside_data_loses_seen_studies_and_is_resampled_by_study(ws, tmp_path)
         for view in (2, 3):
             write_view(tmp_path / "outside", study, view)
     ws.ingest(tmp_path / "outside")
-    row = ws.store[schemas.MODELS].row(model="m@1")
-    model = Manifest.load(ws.store, row["manifest"])
-    seen = [(row["dataset"], held_out.saved_fit(ws.store, model).seen().ids)]
-    unseen = unseen_images(ws.store, "outside", seen, model.task, {}, False)
+    model = ws.model("m@1")
+    seen = [(model.dataset, model.saved_fit.seen().ids)]
+    unseen = unseen_images(ws.store, "outside", seen, model.manifest.task, {}, False)
     assert unseen.left_out == {"patient trained on": 32}
     assert list(Counter(unseen.groups).values()) == [2] * 4
 

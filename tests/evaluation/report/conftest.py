@@ -6,11 +6,11 @@ import pytest
 from PIL import Image
 
 from cxrflow.data.phantoms import FINDINGS, draw_phantom
-from cxrflow.evaluation.audit.checks import Check
+from cxrflow.evaluation.records import Check
 from cxrflow.evaluation.report.content import Comparison, Content, ImageSample, Mistake
-from cxrflow.evaluation.statistics.outcomes import Outcomes
 from cxrflow.evaluation.statistics.summary import summarise
 from cxrflow.tasks.metrics import classification_metrics
+from cxrflow.tasks.outcomes import Outcomes
 from cxrflow.tasks.task import MultiClass
 
 NETWORKS = ["densenet201", "resnet50", "vgg16", "inception_v3"]

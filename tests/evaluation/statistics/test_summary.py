@@ -9,9 +9,9 @@ from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
 
 from cxrflow.errors import CxrflowError
-from cxrflow.evaluation.statistics.outcomes import Outcomes
 from cxrflow.evaluation.statistics.summary import by_value, difference, summarise
 from cxrflow.tasks.metrics import classification_metrics, mean_metrics
+from cxrflow.tasks.outcomes import Outcomes
 from cxrflow.tasks.task import MultiClass
 
 EVEN, RARE = (1 / 3, 1 / 3, 1 / 3), (0.1, 0.45, 0.45)

@@ -12,12 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cxrflow.errors import CxrflowError
-from cxrflow.store import schemas
-from cxrflow.store.arrays import Column, StoredRows, to_array, to_column
+from cxrflow.store import schemas, step_tables
 from cxrflow.store.directory import Store
+from cxrflow.store.tables.arrays import ArrayColumn, StoredRows, to_array, to_column
 from cxrflow.store.tables.table import matching
 
-VECTORS = schemas.vectors_table("0" * 24, 2)
+VECTORS = step_tables.vectors("0" * 24, 2)
 
 
 def rows(keys, value=0.0):
@@ -69,7 +69,7 @@ def test_writers_of_the_same_keys_leave_one_row_each(tmp_path, indexed, method):
 
 
 def test_a_commit_does_not_read_back_the_rows_of_earlier_commits(tmp_path):
-    spec = schemas.vectors_table("0" * 24, 4_096)
+    spec = step_tables.vectors("0" * 24, 4_096)
     table, rng = Store(tmp_path)[spec], np.random.default_rng(0)
 
     def commit(start):
@@ -173,7 +173,7 @@ def test_reading_an_absent_row_is_an_error_not_zeros(tmp_path):
     table = Store(tmp_path)[VECTORS]
     table.insert(rows([1]))
     with pytest.raises(CxrflowError, match="No row is stored for image 2"):
-        StoredRows(table, Column("vector", (2,)), ["1", "2"]).load()
+        StoredRows(table, ArrayColumn("vector", (2,)), ["1", "2"]).load()
 
 
 def test_a_table_of_an_older_format_gains_its_columns_beside_other_writers(tmp_path):

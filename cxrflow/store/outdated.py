@@ -12,11 +12,10 @@ from operator import or_
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cxrflow.graph import steps
-from cxrflow.graph.steps import Step
 from cxrflow.imaging.formats import DECODER_VERSION, PREPROCESSING_VERSION
 from cxrflow.store import schemas
 from cxrflow.store.directory import Store
+from cxrflow.store.tables.spec import TableSpec
 
 _FORMAT, _DECODER = pc.field("format"), pc.field("decoder")
 
@@ -31,7 +30,7 @@ _COLUMNS = ["image_id", "error", "decoder", "preprocessing", "format", "width"]
 _IDS_PER_DELETE, _ATTEMPTS = 2_000, 20
 
 
-def verdicts(store: Store, ids: Sequence[str] | pa.Array) -> pa.Table:
+def verdicts(store: Store, ids: Sequence[str] | pa.ChunkedArray) -> pa.Table:
     """For each id: is it ``known``, with what ``error``, and is its picture ``outdated``?
 
     An older decoder's refusal does not count as known, so it is tried again.
@@ -48,58 +47,52 @@ def outdated_among(store: Store, ids: Sequence[str]) -> list[str]:
     return list(compress(ids, verdicts(store, ids)["outdated"].to_pylist()))
 
 
-def served(store: Store, ids: list[str]) -> list[tuple[list[Step], list[str]]]:
-    """The steps of each model and extracted feature set, with those of ``ids`` that it has."""
-    from cxrflow.models.manifest import Manifest
-
-    def held(name: str) -> list[str]:
-        table = store.stored_table(name)
-        return [] if table is None else table.read_among(ids, ["image_id"])[0].to_pylist()
-
-    found = []
-    for row in store.rows(schemas.MODELS):
-        if row["preprocessing"] == PREPROCESSING_VERSION and (
-            has := held(row["predictions_table"])
-        ):
-            found.append((Manifest.load(store, row["manifest"]).stored_steps(), has))
-    for row in store.rows(schemas.FEATURE_SETS):
-        if has := held(row["table_name"]):
-            found.append(([steps.extracted(store, row)], has))
-    return found
-
-
-def replace_outdated(store: Store, rows: Mapping[str, pa.Table], keep_pixels: bool) -> None:
+def replace(store: Store, rows: Mapping[str, pa.Table], kept: TableSpec, keep_pixels: bool) -> None:
     """Commit a new decode's ``images`` and pixel rows. Unchanged pixels keep what they led to.
 
     Stale rows go first, then the pixels that tell of the change, and last the row that says
     outdated. So after a kill the next job finds the same work, or finds it done.
     """
-    images, kept = rows[steps.IMAGES.name], steps.pixels()
-    fresh = rows.get(kept.name, kept.table.schema.empty_table())
-    stored = store[kept.table].find(fresh["image_id"], ["pixels"])["pixels"]
+    images = rows.get(schemas.IMAGES.name, schemas.IMAGES.schema.empty_table())
+    fresh = rows.get(kept.name, kept.schema.empty_table())
+    stored = store[kept].find(fresh["image_id"], ["pixels"])["pixels"]
     same = pc.equal(stored, fresh["pixels"]).fill_null(False)
     changed = sorted(
         {*images["image_id"].to_pylist()} - {*fresh["image_id"].filter(same).to_pylist()}
     )
     refused = images.filter(images["error"].is_valid())["image_id"].to_pylist()
     if changed:
-        fixed = {spec.name for spec in schemas.FIXED}
-        for name in sorted(set(store.table_names()) - fixed):
+        for name in store.step_table_names():
             # Kept pixels are replaced in one commit, since another job may be reading them.
             _drop_while_outdated(store, name, refused if name == kept.name else changed)
         _reset_copies(store, changed)
     wanted = pc.or_(stored.is_valid(), keep_pixels)
-    store[kept.table].upsert(fresh.filter(pc.and_not(wanted, same)))
+    store[kept].upsert(fresh.filter(pc.and_not(wanted, same)))
     store[schemas.IMAGES].upsert(images)
 
 
-def drop_overtaken(store: Store, ids: list[str], written: Iterable[Step]) -> bool:
+def drop_overtaken(store: Store, ids: list[str], written: Iterable[TableSpec]) -> bool:
     """Drop rows made from outdated pixels, if another job has read the file meanwhile."""
     overtaken = sorted({*ids} - {*outdated_among(store, ids)})
-    for step in written:
-        if step.load is not None:
-            store[step.table].delete_among("image_id", overtaken)
+    for table in written:
+        store[table].delete_among("image_id", overtaken)
     return bool(overtaken)
+
+
+def never_decoded(store: Store) -> pa.Table:
+    """A file of each image that has no row in ``images``."""
+    files = store[schemas.FILES].read(pc.field("image_id").is_valid(), ["image_id", "path"])
+    files = files.filter(store[schemas.IMAGES].find(files["image_id"], ["image_id"])[0].is_null())
+    return (
+        files.group_by("image_id").aggregate([("path", "min")]).rename_columns(files.schema.names)
+    )
+
+
+def before_dropping(store: Store, table: str) -> None:
+    """Datasets record that their copies are known, which ends when ``copies`` loses rows."""
+    if table == schemas.COPIES.name:
+        datasets = store.rows(schemas.DATASETS)
+        store[schemas.DATASETS].upsert([row | {"copies_of": None} for row in datasets])
 
 
 def _drop_while_outdated(store: Store, name: str, ids: list[str]) -> None:

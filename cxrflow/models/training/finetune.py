@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cxrflow.engine.contract import Engine, Slot
-from cxrflow.graph import steps
+from cxrflow.graph.builtin import pixels
 from cxrflow.graph.compute import RAY_WORTH_PASSES
 from cxrflow.graph.job import Job
 from cxrflow.hardware import keep_freed_memory, usable_cores
@@ -18,7 +18,7 @@ from cxrflow.hashing import fingerprint
 from cxrflow.nets.specs import Epoch, Schedule
 from cxrflow.options import Execution
 from cxrflow.progress import duration
-from cxrflow.store import schemas
+from cxrflow.store import weights as records
 from cxrflow.store.directory import Store
 from cxrflow.tasks.task import Task
 
@@ -51,7 +51,7 @@ class FineTuningRun:
 
     @cached_property
     def key(self) -> str:
-        network = self.base, steps.pixels(self.size).name, self.stem_kernel, len(self.task.classes)
+        network = self.base, pixels(self.size).name, self.stem_kernel, len(self.task.classes)
         return fingerprint(network, asdict(self.schedule), self.seed, self.train, self.validation)
 
     @property
@@ -63,8 +63,7 @@ class FineTuningRun:
         return _PASSES_PER_EXAMPLE * self.epochs * len(self.train[0])
 
     def weights(self) -> str | None:
-        row = self.store[schemas.TRAININGS].row(training=self.key)
-        return None if row is None else str(row["weights"])
+        return records.fine_tuned(self.store).get(self.key)
 
     def __call__(self, slot: Slot) -> Iterator[Epoch | str]:
         with self._resumed(slot) as tuning:
@@ -86,7 +85,7 @@ class FineTuningRun:
         from cxrflow.nets.training.loop import Examples, FineTuning
 
         def examples(ids: list[str], labels: list[int]) -> Examples:
-            return Examples(steps.pixels(self.size).rows(self.store, ids), np.array(labels))
+            return Examples(pixels(self.size).rows(self.store, ids), np.array(labels))
 
         keep_freed_memory()
         device, precision = self.execution.on(slot.gpu)
@@ -123,16 +122,14 @@ def fine_tune(job: Job, trainings: Sequence[FineTuningRun]) -> None:
         for index, event in engine.fan_out(pending):
             training = pending[index]
             if isinstance(event, Epoch):
-                job.store[schemas.CURVES].insert([{"training": training.key, **asdict(event)}])
+                records.add_epoch(job.store, training.key, asdict(event))
                 job.progress.note(_describe(training, event))
                 reported[index] += 1
                 advance(1)
             else:
-                job.store[schemas.TRAININGS].insert([{"training": training.key, "weights": event}])
-                job.store.checkpoints.discard(training.key)
+                records.add_fine_tuned(job.store, training.key, event)
                 if spared := training.epochs - reported[index]:
                     advance(spared)
-    job.store[schemas.CURVES].tidy()
 
 
 def _longest_first(job: Job, engine: Engine, pending: list[FineTuningRun]) -> list[FineTuningRun]:

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from cxrflow.heads import KernelSVM
-from cxrflow.models.manifest import fusion_of
+from cxrflow.models.fusion import Fusion
 from cxrflow.models.recipes.loading import builtin_recipes, load_recipe
+from cxrflow.tasks.task import MultiClass
 
 
 def draw(rng, rows, prevalence):
@@ -25,7 +26,7 @@ def test_a_rare_class_is_called_and_keeps_its_prevalence(prevalence, streaming_a
     (X, y), (new, truth) = draw(rng, 1200, prevalence), draw(rng, 6000, prevalence)
     head = KernelSVM(streaming_above=streaming_above, landmarks=200, balanced=True).fit(X, y)
     seen = np.bincount(y) / len(y)
-    fusion = fusion_of(load_recipe("default"), tuple("abc"[:classes]), seen)
+    fusion = Fusion.of(load_recipe("default"), MultiClass(tuple("abc"[:classes])), seen)
     fusion = fusion.calibrated(head.held_out_.scores, y[head.held_out_.rows])
     labels, probabilities = fusion.decide(head.class_scores(new))
     assert min((labels[truth == c] == c).mean() for c in range(classes)) > 0.6
@@ -37,7 +38,9 @@ def test_a_rare_class_is_called_and_keeps_its_prevalence(prevalence, streaming_a
 )
 def test_an_uncalibrated_softmax_counts_the_prevalence_once(class_weights, label, rare):
     overrides = {"decision": "balanced", "schedules.sgd.class_weights": class_weights}
-    fusion = fusion_of(load_recipe("transfer", overrides), ("common", "rare"), (0.9, 0.1))
+    fusion = Fusion.of(
+        load_recipe("transfer", overrides), MultiClass(("common", "rare")), (0.9, 0.1)
+    )
     labels, probabilities = fusion.decide(fusion.logits([np.array([[0.7, 0.3]])]))
     assert (labels[0], probabilities[0, 1]) == (label, pytest.approx(rare))
 

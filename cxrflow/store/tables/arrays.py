@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -9,9 +10,15 @@ import pyarrow as pa
 from cxrflow.errors import CxrflowError
 from cxrflow.store.tables.table import Table
 
+Ids: TypeAlias = Sequence[str] | pa.Array | pa.ChunkedArray
 
-def to_column(array: np.ndarray, kind: pa.DataType) -> pa.Array:
-    """One row for each item of ``array``, as raw bytes or as a list of floats."""
+
+def to_column(array: Any, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
+    """One row for each item of ``array``. A NumPy item becomes raw bytes or a list of floats."""
+    if isinstance(array, pa.Array | pa.ChunkedArray):
+        return array.cast(kind)
+    if not isinstance(array, np.ndarray) or array.ndim == 1:
+        return pa.array(array, kind)
     array = np.ascontiguousarray(array)
     if pa.types.is_fixed_size_binary(kind):
         return pa.Array.from_buffers(kind, len(array), [None, pa.py_buffer(array)])
@@ -32,7 +39,7 @@ def to_array(column: pa.ChunkedArray, shape: tuple[int, ...], dtype: str = "floa
 
 
 @dataclass(frozen=True)
-class Column:
+class ArrayColumn:
     """Where a per-image table keeps its array, and what one row of it is."""
 
     name: str
@@ -48,9 +55,9 @@ class StoredRows:
 
     _READ_BYTES = 32 << 20
 
-    def __init__(self, table: Table, column: Column, ids: Sequence[str]) -> None:
+    def __init__(self, table: Table, column: ArrayColumn, ids: Ids) -> None:
         self._table, self._column = table, column
-        self._ids = pa.array(ids, pa.string())
+        self._ids = pa.chunked_array([ids], pa.string()) if isinstance(ids, Sequence) else ids
         self.shape = (len(ids), *column.shape)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
@@ -61,7 +68,7 @@ class StoredRows:
             some = ids.slice(start, step)
             found = self._table.find(some, ["image_id", self._column.name])
             if found["image_id"].null_count:
-                missing = some.filter(found["image_id"].is_null().combine_chunks())[0]
+                missing = some[found["image_id"].is_null().index(True).as_py()]
                 raise CxrflowError(
                     f"No row is stored for image {missing} in {self._table.spec.name}. "
                     "Extract or score its file first."

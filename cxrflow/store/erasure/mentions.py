@@ -2,29 +2,27 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from pathlib import PurePosixPath
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cxrflow.data.patients import well_known_patient
 from cxrflow.store import schemas
 from cxrflow.store.directory import Store
+from cxrflow.store.erasure.owners import PatientInPath, Traces
 from cxrflow.store.tables.table import matching
 
 _ERASED = "(erased)"
 
 
-def erase_mentions(
-    store: Store,
-    images: Sequence[str],
-    paths: Sequence[str],
-    patients: Sequence[str],
-    datasets: Sequence[str],
-) -> None:
+def erase_mentions(store: Store, traces: Traces, named: PatientInPath) -> None:
     """A word that a remaining file's path also has, such as ``view1_frontal``, names nobody."""
+    images, patients, datasets = traces.images, traces.patients, traces.datasets
+    # A path may hold someone else's image by now.
+    holds = store[schemas.FILES].find(traces.paths, ["image_id"])["image_id"].to_pylist()
+    paths = [p for p, image in zip(traces.paths, holds, strict=True) if image in (None, *images)]
     files = store[schemas.FILES].read(~pc.field("path").isin(pa.array(paths, pa.string())))
     readable = files.filter(files["image_id"].is_valid())["path"]
     folders = _own_folders(paths, files["path"])
@@ -32,7 +30,7 @@ def erase_mentions(
     in_own_place = _any_of([*paths, *folders, *ids])
 
     def is_theirs(path: str) -> bool:
-        return in_own_place(path) or well_known_patient(path) in patients
+        return in_own_place(path) or named(path) in patients
 
     refused = files.filter(files["image_id"].is_null())["path"].to_pylist()
     store[schemas.FILES].delete_among("path", [*paths, *filter(is_theirs, refused)])
@@ -46,10 +44,30 @@ def erase_mentions(
         store[schemas.UNMATCHED].delete_among("name", below, within=here)
 
     stems = _unshared({PurePosixPath(path).stem for path in paths}, files["path"])
-    named = _any_of([*images, *stems, *patients])
+    words = _any_of([*images, *stems, *patients])
     runs = store[schemas.RUNS].read().to_pylist()
-    blanked = [run | _blanked(run, lambda text: named(text) or is_theirs(text)) for run in runs]
+    blanked = [run | _blanked(run, lambda text: words(text) or is_theirs(text)) for run in runs]
     store[schemas.RUNS].upsert([new for new, old in zip(blanked, runs, strict=True) if new != old])
+    _drop_emptied_sources(store, traces)
+
+
+def _drop_emptied_sources(store: Store, traces: Traces) -> None:
+    """A source of only these images may be named after their patient."""
+    others = ~pc.field("image_id").isin(traces.images)
+    kept = store[schemas.ENTRIES].read(others, ["dataset", "path"])
+    for dataset in traces.datasets:
+        paths, left = kept.filter(matching(dataset=dataset))["path"], []
+        for source in store[schemas.SOURCES].read(matching(dataset=dataset))["source"].to_pylist():
+            if pc.any(pc.starts_with(paths, source)).as_py():
+                left.append(source)
+            else:
+                for spec in (schemas.UNMATCHED, schemas.SOURCES):
+                    store[spec].delete(matching(dataset=dataset, source=source))
+        row = store[schemas.DATASETS].row(dataset=dataset)
+        if row is not None and left and row["source"] not in left:
+            store[schemas.DATASETS].upsert([row | {"source": left[0]}])
+        elif not left:
+            store[schemas.DATASETS].delete(matching(dataset=dataset))
 
 
 def _below(source: str, name: str) -> str:

@@ -1,9 +1,8 @@
 """Train a recipe on a dataset under a protocol, and publish the first fit as a model."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -11,42 +10,37 @@ import numpy as np
 import pyarrow as pa
 
 from cxrflow import __version__
-from cxrflow.data import datasets
-from cxrflow.data.images import among
-from cxrflow.data.ingest import IngestResult, Scan
+from cxrflow.data.datasets import read_dataset
+from cxrflow.data.ingest import Scan
 from cxrflow.data.splits.given import PARTS
 from cxrflow.data.splits.planning import Fit
 from cxrflow.data.splits.saved import Split, make_split, try_split
-from cxrflow.evaluation.audit.checks import Check
-from cxrflow.evaluation.evaluate import evaluate
-from cxrflow.graph import steps
-from cxrflow.graph.compute import compute, compute_all
+from cxrflow.graph.builtin import KEPT_SIZE, pixels
+from cxrflow.graph.compute import compute_all
 from cxrflow.graph.job import Job
+from cxrflow.graph.step import Step
 from cxrflow.hashing import content_hash, fingerprint
 from cxrflow.imaging.formats import PREPROCESSING_VERSION
 from cxrflow.models.backbones import feature_shape
-from cxrflow.models.finetune import FineTuningRun, Labelled, fine_tune
-from cxrflow.models.fitting import FitOutcome, Fitting, fit_metrics, mean_fit_metrics
-from cxrflow.models.manifest import Fitted, Manifest
-from cxrflow.models.publishing import Version, publish
-from cxrflow.models.recipes.resolved import Request, ResolvedRecipe
-from cxrflow.options import Reporting, SplitConfig
-from cxrflow.store import schemas
-from cxrflow.store.models import find_training
+from cxrflow.models.manifest import Manifest
+from cxrflow.models.model import Model, at_point, find_training
+from cxrflow.models.parts import Fitted
+from cxrflow.models.publishing import publish
+from cxrflow.models.training.finetune import FineTuningRun, Labelled, fine_tune
+from cxrflow.models.training.fitting import FitOutcome, Fitting
+from cxrflow.models.training.resolved import Request, ResolvedRecipe
+from cxrflow.options import SplitConfig
+from cxrflow.store.evaluations import save_test_predictions
 
 _LIBRARIES = ("numpy", "pillow", "scikit-learn", "timm", "torch")
 
 
 @dataclass(frozen=True)
-class TrainResult:
+class Trained:
     model: str
     dataset: str
     recipe: str
     classes: tuple[str, ...]
-    metrics: dict[str, Any]
-    """On the test part, with 95% intervals; with several fits and no threshold, their means."""
-    audit: list[Check]
-    report: str
     fits: list[dict[str, Any]]
     protocol: SplitConfig
     calibrated: bool
@@ -59,107 +53,73 @@ class TrainResult:
     """The name's target as fitted for this version, with the fields that ``threshold`` gives."""
     threshold_error: str | None
     """Why the name's target could not be fitted, so that the name still means another version."""
-    ingest: IngestResult | None = None
 
 
-def preview(
-    job: Job, resolved: ResolvedRecipe, protocol: SplitConfig
-) -> Callable[[Scan], list[steps.Step]]:
-    return partial(preview_scan, job, resolved, protocol)
-
-
-def preview_scan(
-    job: Job, resolved: ResolvedRecipe, protocol: SplitConfig, scan: Scan
-) -> list[steps.Step]:
+def preview(job: Job, resolved: ResolvedRecipe, protocol: SplitConfig, scan: Scan) -> list[Step]:
     """Fail early if the dataset cannot be split; else, the sizes to cache from its decode."""
     share = resolved.recipe.validation_share
     cohort = try_split(job.store, scan.dataset, scan.images, protocol, share)
     # When only some images will be trained on, caching all could cost far more than it saves.
     capped = protocol.max_per_class or len(cohort.left_out) > len(cohort.ids) // 10
-    sizes = set() if capped else set(resolved.sizes.values()) - {steps.KEPT_SIZE}
-    return [steps.pixels(size) for size in sorted(sizes)]
+    sizes = set() if capped else set(resolved.sizes.values()) - {KEPT_SIZE}
+    return [pixels(size) for size in sorted(sizes)]
 
 
 def train(
-    job: Job,
-    dataset: str,
-    request: Request,
-    resolved: ResolvedRecipe,
-    protocol: SplitConfig,
-    reporting: Reporting,
-) -> TrainResult:
-    store, recipe = job.store, resolved.recipe
-    files = datasets.read_dataset(store, dataset)
-    paths = files.paths()
-    split = make_split(store, dataset, files, protocol, recipe.validation_share, resolved.inherited)
+    job: Job, dataset: str, request: Request, resolved: ResolvedRecipe, protocol: SplitConfig
+) -> Trained:
+    store, share = job.store, resolved.recipe.validation_share
+    images = read_dataset(store, dataset)
+    split = make_split(store, dataset, images, protocol, share, resolved.inherited)
     key = fingerprint(
         dataset, resolved.settings(), split.name(), protocol.seed, PREPROCESSING_VERSION
     )
-    found = find_training(store, key)
-    if found is None:
-        model, trainings = _fit_model(job, resolved, split, paths, protocol)
-        columns = {"training_key": key, "trainings": trainings}
+    if (found := find_training(store, key)) is None:
+        manifest, trainings = _fit_model(job, resolved, split, images.paths(), protocol)
+        made = Model(store, manifest, request.recipe_name, job.run_id, key, dataset, trainings)
     else:
-        model, columns = Manifest.load(store, found["manifest"]), found
-    made = {"dataset": dataset, "recipe": request.recipe_name, "run_id": job.run_id}
+        # What was found may have another name's target.
+        made = replace(at_point(found, None), recipe_name=request.recipe_name, run_id=job.run_id)
 
     name = request.name or re.sub(r"[^\w .+-]", "_", dataset).lstrip(" .+-")[:100] or "model"
-    published = publish(
-        store,
-        name,
-        Version(model, columns | made).at(None),  # What was found may have another name's target.
-        lambda final: compute(job, paths, final.stored_steps(), "Predicting"),
-    )
     # A job beside this one may have published the same training first, and then its fit stands.
-    row = published.row
-    fits, model = model.fits, Manifest.load(store, row["manifest"])
-    job.outcome.update(dataset=dataset, model=row["model"])
-    [evaluation] = evaluate(job, [row], None, reporting)
-    return TrainResult(
-        model=row["model"],
+    model, threshold_error = publish(job, made, name)
+    job.outcome.update(dataset=dataset, model=model.name)
+    return Trained(
+        model=model.name,
         dataset=dataset,
         recipe=request.recipe_name,
         classes=model.classes,
-        metrics=evaluation.metrics,
-        audit=evaluation.audit,
-        report=evaluation.report,
-        fits=model.fits or fits,  # Format 1 kept none with an operating point.
+        fits=model.manifest.fits or made.manifest.fits,  # Format 1 kept none with a threshold.
         protocol=protocol,
-        calibrated=row["calibrated"],
+        calibrated=model.manifest.temperature is not None,
         reused=found is not None,
         left_out=split.left_out(),
         without_patient=split.without_patient(),
-        operating_point=model.named_point(),
-        threshold_error=published.threshold_error,
+        operating_point=model.manifest.named_point(),
+        threshold_error=threshold_error,
     )
 
 
 def _fit_model(
-    job: Job,
-    resolved: ResolvedRecipe,
-    split: Split,
-    paths: pa.Table,
-    protocol: SplitConfig,
+    job: Job, resolved: ResolvedRecipe, split: Split, files: pa.Table, protocol: SplitConfig
 ) -> tuple[Manifest, list[dict[str, Any]]]:
     """Run every fit and store what the first one made. Gives the model and its ``trainings``."""
     recipe, fits = resolved.recipe, split.plan.fits
     trainings = [_trainings(job, resolved, split, fit, protocol.seed) for fit in fits]
     if recipe.fine_tuned:
-        rows = np.concatenate([getattr(fit, part) for fit in fits for part in PARTS])
-        used = paths.filter(among(paths["image_id"], split.cohort.ids.take(np.unique(rows))))
-        sizes = [steps.pixels(size) for size in resolved.sizes.values()]
-        compute_all(job, used, sizes, "Decoding")
+        sizes = [pixels(size) for size in resolved.sizes.values()]
+        compute_all(job, split.files_of(files, fits), sizes, "Decoding")
         fine_tune(job, [training for of_fit in trainings for training in of_fit.values()])
 
     outcomes, records = [], []
-    by_id = dict(zip(*paths.to_pydict().values(), strict=True))
     for number, (fit, tuned) in enumerate(zip(fits, trainings, strict=True), 1):
-        fitting = Fitting(job, recipe, split, fit, by_id, protocol.seed, saved=number == 1)
+        fitting = Fitting(job, recipe, split, fit, files, protocol.seed, saved=number == 1)
         outcomes.append(fitting.run(_networks(job, resolved, tuned)))
         records.append(_record(split, fit, outcomes[-1]))
         if len(fits) > 1:
             metrics = records[-1]["metrics"]
-            area = "" if metrics["roc_auc"] is None else f", ROC AUC {metrics['roc_auc']:.1%}"
+            area = "" if metrics["roc_auc"] is None else f", ROC AUC {metrics['roc_auc']:.3f}"
             job.progress.note(
                 f"Fit {number} of {len(fits)}: "
                 f"test balanced accuracy {metrics['balanced_accuracy']:.1%}{area}"
@@ -182,7 +142,7 @@ def _fit_model(
         ),
         split=split.name(),
         protocol=protocol,
-        metrics=mean_fit_metrics([record["metrics"] for record in records]),
+        metrics=split.cohort.task.mean_metrics([record["metrics"] for record in records]),
         fits=records,
         preprocessing=PREPROCESSING_VERSION,
         versions={library: version(library) for library in _LIBRARIES} | {"cxrflow": __version__},
@@ -190,18 +150,8 @@ def _fit_model(
     split.save(job.store, model.split)
     for fit, outcome in zip(fits, outcomes, strict=True):
         key = {"fitting": model.fitting, "repeat": fit.repeat, "fold": fit.fold}
-        decisions = zip(
-            split.ids(fit.test),
-            *(a.tolist() for a in outcome.fusion.decide(outcome.test)),
-            strict=True,
-        )
-        job.store[schemas.TESTED].insert(
-            [
-                key | {"image_id": i, "predicted": label, "probabilities": p}
-                for i, label, p in decisions
-            ]
-        )
-    job.store[schemas.TESTED].tidy()
+        decided = outcome.fusion.decide(outcome.test)
+        save_test_predictions(job.store, key, split.ids(fit.test), *decided)
     return model, [
         {"network": network, "repeat": fit.repeat, "fold": fit.fold, "training": training.key}
         for fit, of_fit in zip(fits, trainings, strict=True)
@@ -251,8 +201,7 @@ def _networks(
 
 def _record(split: Split, fit: Fit, outcome: FitOutcome) -> dict[str, Any]:
     def measure(rows: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
-        truth = split.cohort.targets[rows]
-        return fit_metrics(truth, *outcome.fusion.decide(scores), split.cohort.classes)
+        return split.cohort.task.metrics(split.cohort.targets[rows], *outcome.fusion.decide(scores))
 
     return {
         "repeat": fit.repeat,

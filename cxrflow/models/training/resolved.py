@@ -11,11 +11,11 @@ import pyarrow as pa
 from cxrflow.errors import CxrflowError
 from cxrflow.graph.job import Job
 from cxrflow.models.backbones import feature_shape, stored_backbone
-from cxrflow.models.held_out import saved_fit
 from cxrflow.models.manifest import Manifest
+from cxrflow.models.model import find_model
 from cxrflow.models.recipes.loading import load_recipe
-from cxrflow.models.recipes.spec import Codebook, Recipe
-from cxrflow.store.models import check_model_name, find_model
+from cxrflow.models.recipes.spec import Recipe
+from cxrflow.store.models import check_model_name
 
 
 @dataclass(frozen=True)
@@ -66,18 +66,13 @@ def bind(job: Job, recipe: Recipe) -> ResolvedRecipe:
         stemmed = recipe.networks[member.network].stem_kernel is not None
         side = (sizes[member.network] + 1) // 2 if stemmed else sizes[member.network]
         shape = feature_shape(job.store, bases[member.network], member.features, side)
-        if isinstance(member.encoder, Codebook) and max(member.encoder.scales) > shape[0]:
-            raise CxrflowError(
-                f"members.{name} pools at scale {max(member.encoder.scales)}, but its map is only "
-                f"{shape[0]} wide. Lower the scales or the stride, or raise the network's size."
-            )
+        member.encoding.check(name, shape)
 
     if recipe.start_from is not None:
-        row = find_model(job.store, recipe.start_from)
-        parent = Manifest.load(job.store, row["manifest"])
-        bases |= {name: _parent_weights(recipe, name, parent) for name in recipe.fine_tuned}
-        inherited = saved_fit(job.store, parent).seen().ids
-        recipe = recipe.model_copy(update={"start_from": row["model"]})
+        parent = find_model(job.store, recipe.start_from)
+        bases |= {n: _parent_weights(recipe, n, parent.manifest) for n in recipe.fine_tuned}
+        inherited = parent.saved_fit.seen().ids
+        recipe = recipe.model_copy(update={"start_from": parent.name})
     return ResolvedRecipe(recipe, bases, sizes, inherited)
 
 

@@ -8,8 +8,6 @@ from PIL import Image
 import cxrflow
 from cxrflow import CxrflowError
 from cxrflow.data.phantoms import draw_phantom, write_phantoms
-from cxrflow.models.manifest import Manifest
-from cxrflow.store.models import find_model
 
 MIXED = """
 validation_size = 0.25
@@ -200,7 +198,7 @@ def test_no_fitted_part_depends_on_a_test_image(phantoms, tmp_path):
             Image.fromarray(draw_phantom(100 + number, 0, finding, seed)).save(file)
         ws = cxrflow.open(tmp_path / f"store{seed}", progress=False)
         model = ws.run(tmp_path / "data", recipe=tmp_path / "mixed.toml", audit=False).model
-        manifests.append(Manifest.load(ws.store, find_model(ws.store, model)["manifest"]))
+        manifests.append(ws.model(model).manifest)
     assert manifests[0].split != manifests[1].split
     assert manifests[0].artifacts() == manifests[1].artifacts()
     assert manifests[0].fusion() == manifests[1].fusion()

@@ -1,0 +1,71 @@
+"""The steps that all models share: an image's metadata, its pixels, and a network's features."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from cxrflow.graph.step import Compute, FileStep, Step, Worker
+from cxrflow.hashing import fingerprint
+from cxrflow.imaging.formats import DECODER_VERSION, PREPROCESSING_VERSION, SIGNATURE_BYTES
+from cxrflow.nets.specs import Tap
+from cxrflow.store import step_tables
+from cxrflow.store.tables.arrays import ArrayColumn
+
+KEPT_SIZE = 224
+VERSIONS = {"decoder": DECODER_VERSION, "preprocessing": PREPROCESSING_VERSION}
+
+
+def _load_metadata(worker: Worker) -> Compute:
+    from cxrflow.imaging.signature import signature
+
+    def compute(ids: list[str], inputs: list[Any]) -> dict[str, pa.Array]:
+        rows = [
+            {"image_id": image_id, "signature": signature(image.pixels[KEPT_SIZE])} | image.facts
+            for image_id, image in zip(ids, inputs[0], strict=True)
+        ]
+        table = pa.Table.from_pylist([row | VERSIONS for row in rows], step_tables.IMAGES.schema)
+        return dict(zip(table.column_names, table.columns, strict=True))
+
+    return compute
+
+
+_SIGNATURE = ArrayColumn("signature", (SIGNATURE_BYTES,), "uint8")
+IMAGES = FileStep(step_tables.IMAGES, _SIGNATURE, (), _load_metadata, KEPT_SIZE)
+
+
+def pixels(size: int = KEPT_SIZE) -> Step:
+    table = step_tables.pixels(fingerprint("pixels", size, PREPROCESSING_VERSION), size)
+    column = ArrayColumn("pixels", (size, size), "uint8")
+    return FileStep(table, column, (), partial(_load_pixels, size), size)
+
+
+def _load_pixels(size: int, worker: Worker) -> Compute:
+    return lambda ids, inputs: {"pixels": np.stack([image.pixels[size] for image in inputs[0]])}
+
+
+def features_key(weights: str, tap: Tap, source: Step) -> str:
+    where = {"pooled": None, "statistics": tap.stages, "map": tap.stride}[tap.kind]
+    return fingerprint("features", source.name, weights, tap.kind, where)
+
+
+def features(
+    weights: str, tap: Tap, size: int, shape: tuple[int, ...], source: Step | None = None
+) -> Step:
+    source = source or pixels(size)
+    key = features_key(weights, tap, source)
+    if tap.kind == "map":
+        table, column = step_tables.maps(key, shape), ArrayColumn("map", shape, "float16")
+    else:
+        table, column = step_tables.vectors(key, shape[0]), ArrayColumn("vector", shape)
+    load = partial(_load_network, weights, tap, size, column.name)
+    return Step(table, column, (source,), load, uses_torch=True, is_network=True)
+
+
+def _load_network(weights: str, tap: Tap, size: int, column: str, worker: Worker) -> Compute:
+    from cxrflow.nets.runtime.inference import Extractor
+
+    path = worker.store.artifacts.path(weights)
+    extractor = Extractor(path, tap, size, worker.device, worker.precision, worker.interactive)
+    return lambda ids, inputs: {column: extractor(inputs[0])}
