@@ -17,6 +17,9 @@ LABEL_FILES = ("table", "train_list", "test_list")
 EngineKind = Literal["auto", "inline", "ray"]
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "fp32", "bf16"]
+TaskName = Literal["multiclass", "multilabel"]
+Unit = Literal["image", "study", "patient"]
+_WHERE = "Only the images that meet this SQL condition on labels, headers or steps."
 Verb = TypeVar("Verb", bound=Callable[..., Any])
 
 
@@ -66,6 +69,15 @@ class SplitConfig:
     classes: Annotated[tuple[str, ...] | None, "Train on these classes."] = None
     max_per_class: Annotated[int | None, "The most training images of one class."] = None
     max_test_per_class: Annotated[int | None, "The most test images of one class."] = None
+    task: Annotated[TaskName | None, "By default, multilabel if the labels are."] = None
+    findings: Annotated[tuple[str, ...] | None, "Learn each of these against the rest."] = None
+    uncertain: Annotated[
+        Literal["ignore", "positive", "negative"], "What an uncertain finding counts as."
+    ] = "ignore"
+    blank: Annotated[Literal["negative", "ignore"], "What a finding's empty cell counts as."] = (
+        "negative"
+    )
+    where: Annotated[str | None, _WHERE] = None
 
     def __post_init__(self) -> None:
         size = self.test_size
@@ -129,6 +141,8 @@ class Reporting:
         default_factory=dict
     )
     same_patients: Annotated[bool, "The dataset numbers patients as the training data did."] = False
+    per: Annotated[Unit, "Pool the probabilities of each study or patient."] = "image"
+    where: Annotated[str | None, _WHERE] = None
 
 
 @dataclass(frozen=True)
@@ -176,7 +190,7 @@ def keywords(group: type, *names: str) -> list[inspect.Parameter]:
 EXECUTION, LABELS = keywords(Execution), keywords(LabelOptions)
 TRAINING = keywords(ModelOptions) + keywords(SplitConfig)
 AUDIT = keywords(Reporting, "audit")
-REPORTING = keywords(Reporting, "map", "by", "same_patients", "identify")
+REPORTING = keywords(Reporting, "map", "by", "same_patients", "identify", "per", "where")
 
 
 def accepts(*groups: Sequence[inspect.Parameter]) -> Callable[[Verb], Verb]:

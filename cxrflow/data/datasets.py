@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cxrflow.data.identity import with_headers
-from cxrflow.data.images import ImageSet, mapped
+from cxrflow.data.images import STATEMENTS, ImageSet, mapped
 from cxrflow.data.patients import known_patient
 from cxrflow.errors import CxrflowError
 from cxrflow.graph.builtin import IMAGES
@@ -44,7 +44,7 @@ def require_dataset(store: Store, dataset: str) -> None:
 def read_dataset(store: Store, dataset: str | None, where: pc.Expression | None = None) -> ImageSet:
     """A dataset's files, without their tables' other columns."""
     own = pc.field("dataset") == (dataset or "")
-    columns = ["path", "image_id", "findings", "patient_id", "part"]
+    columns = ["path", "image_id", *STATEMENTS, "patient_id", "part"]
     files = ImageSet.of(stored.read_entries(store, own if where is None else own & where, *columns))
     # A stored patient id may not have been known for a placeholder when it was ingested.
     return files.with_columns(patient_id=mapped(files["patient_id"], known_patient))

@@ -15,7 +15,12 @@ SEPARATOR = "\0"
 """Joins an image's findings into one string. No file name or table cell holds it."""
 
 _TEXTS = ("path", "image_id", "error", "patient_id", "part", "columns", "issuer", "study_uid")
-_SCHEMA = pa.schema(dict.fromkeys(_TEXTS, pa.string()) | {"findings": pa.list_(pa.string())})
+STATEMENTS = ("findings", "negative", "uncertain", "blank")
+"""The columns that list finding names: an image's positive ones, and those of each other value."""
+
+_SCHEMA = pa.schema(
+    dict.fromkeys(_TEXTS, pa.string()) | dict.fromkeys(STATEMENTS, pa.list_(pa.string()))
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,9 @@ class ImageSet:
 
     ``error`` is why a file was refused, ``part`` its place in a split that came with the dataset,
     ``columns`` its label table's other cells as JSON, and ``issuer`` that of ``patient_id``.
+
+    Where ``negative`` is null, the labels list what is present, and all else is absent. Otherwise
+    they speak of each finding apart: ``blank`` ones have an empty cell, and the rest are unknown.
     """
 
     rows: pa.Table

@@ -30,7 +30,7 @@ class Fusion:
     weights: tuple[float, ...]
     of_probabilities: bool
     """Every member is a softmax, so the temperature belongs on the logits of their sum."""
-    temperature: float | None = None
+    temperature: float | tuple[float, ...] | None = None
     operating_point: OperatingPoint | None = None
     balance: Balance | None = None
     """None where the largest score decides."""
@@ -72,11 +72,11 @@ class Fusion:
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         intercepts = np.array(self.balance.intercepts) if self.balance else 0.0
-        return self.task.probabilities(logits, self.temperature or 1.0, intercepts)
+        return self.task.probabilities(logits, np.array(self.temperature or 1.0), intercepts)
 
     def predicted(self, probabilities: np.ndarray) -> np.ndarray:
         prevalence = self.balance.prevalence if self.balance else None
-        return self.task.decide(probabilities, self.operating_point, prevalence)
+        return self.task.decide(probabilities, [*filter(None, [self.operating_point])], prevalence)
 
     def decide(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The predicted targets and the probabilities (images, classes), as they are stored."""

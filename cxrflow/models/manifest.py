@@ -25,7 +25,7 @@ class Manifest(BaseModel):
     recipe: Recipe
     classes: tuple[str, ...]
     fitted: dict[str, Fitted]
-    temperature: float | None
+    temperature: float | tuple[float, ...] | None
     """None for a model that had no held-out scores to be calibrated on."""
     balance: Balance | None = None
     held_out: str | None

@@ -16,6 +16,7 @@ from cxrflow.models.model import Model, at_point, find_model, save_model, stored
 from cxrflow.models.tested import own_test
 from cxrflow.store import models
 from cxrflow.store.directory import Store
+from cxrflow.tasks.metrics import mean_metrics
 from cxrflow.tasks.operating_point import OperatingPoint, choose
 
 
@@ -107,8 +108,6 @@ def _save(job: Job, model: Model, name: str, *, move_name: bool = True) -> Model
     if not manifest.metrics and model.dataset is not None:
         tested, task = own_test(replace(model, name=name)).outcomes, manifest.task
         fits = [tested.take(tested.fits == fit) for fit in np.unique(tested.fits)]
-        metrics = task.mean_metrics(
-            [task.metrics(f.truth, f.predicted, f.probabilities) for f in fits]
-        )
+        metrics = mean_metrics([task.metrics(f.truth, f.predicted, f.probabilities) for f in fits])
         model = replace(model, manifest=manifest.model_copy(update={"metrics": metrics}))
     return save_model(model, name, move_name=move_name)

@@ -39,7 +39,9 @@ SOURCES = table_spec(
 ENTRIES = table_spec(
     "entries",
     _texts("dataset", "path"),
-    {"image_id": _TEXT, "findings": _TEXTS} | _texts("patient_id", "part", "columns"),
+    {"image_id": _TEXT, "findings": _TEXTS}
+    | _texts("patient_id", "part", "columns")
+    | dict.fromkeys(["negative", "uncertain", "blank"], _TEXTS),
     index="path",
     references=(("image_id", "images"), ("dataset", "datasets")),
     if_dropped=_INGEST,

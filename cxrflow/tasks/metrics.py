@@ -54,7 +54,7 @@ def class_metrics(
                 part / whole if whole and (row["images"] or rate not in NEED_IMAGES) else None
             )
     tested = [row for row in per_class if row["images"]]
-    means = {name: _mean(row[rate] for row in tested) for name, rate in MEANS.items()}
+    means = {name: mean_defined(row[rate] for row in tested) for name, rate in MEANS.items()}
     return {"images": len(known), **means, "per_class": dict(zip(classes, per_class, strict=True))}
 
 
@@ -96,10 +96,12 @@ def mean_metrics(fits: Sequence[Metrics]) -> Metrics:
 def _combine(values: Sequence[Any], name: str = "") -> Any:
     if isinstance(values[0], dict):
         return {key: _combine([value[key] for value in values], key) for key in values[0]}
-    return np.sum(values, axis=0).tolist() if name in ("images", "confusion") else _mean(values)
+    return (
+        np.sum(values, axis=0).tolist() if name in ("images", "confusion") else mean_defined(values)
+    )
 
 
-def _mean(values: Iterable[float | None]) -> float | None:
+def mean_defined(values: Iterable[float | None]) -> float | None:
     defined = [value for value in values if value is not None]
     return fmean(defined) if defined else None
 

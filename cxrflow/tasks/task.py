@@ -8,14 +8,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from cxrflow.tasks import operating_point
-from cxrflow.tasks.metrics import Metrics, classification_metrics, mean_metrics
+from cxrflow.tasks.metrics import Metrics, classification_metrics
 from cxrflow.tasks.operating_point import OperatingPoint
 
 if TYPE_CHECKING:
@@ -27,6 +27,9 @@ Labels: TypeAlias = Sequence[str] | pa.Array | pa.ChunkedArray
 @dataclass(frozen=True)
 class Task(ABC):
     classes: tuple[str, ...]
+    name: ClassVar[str]
+    exclusive: ClassVar[bool]
+    """Whether one class rules out the others."""
 
     @abstractmethod
     def targets(self, labels: Labels) -> np.ndarray:
@@ -44,9 +47,13 @@ class Task(ABC):
     def known(self, targets: np.ndarray) -> np.ndarray:
         """bool (n, classes): the mask of the labels that count in the loss and the metrics."""
 
+    def memberships(self, targets: np.ndarray) -> np.ndarray:
+        """bool (n, k): what a split keeps in proportion. Each image is in one or more."""
+        return self.positives(targets)
+
     @abstractmethod
     def strata(self, targets: np.ndarray) -> np.ndarray:
-        """int (n,): what splits, folds and samples keep in proportion."""
+        """int (n,): what inner folds and samples keep in proportion."""
 
     @abstractmethod
     def class_weights(self, targets: np.ndarray) -> np.ndarray:
@@ -66,7 +73,10 @@ class Task(ABC):
 
     @abstractmethod
     def probabilities(
-        self, logits: np.ndarray, temperature: float = 1.0, intercepts: np.ndarray | float = 0.0
+        self,
+        logits: np.ndarray,
+        temperature: np.ndarray | float = 1.0,
+        intercepts: np.ndarray | float = 0.0,
     ) -> np.ndarray:
         """float32 (n, classes)."""
 
@@ -85,14 +95,14 @@ class Task(ABC):
         targets: np.ndarray,
         prevalence: np.ndarray | None = None,
         intercepts: np.ndarray | None = None,
-    ) -> tuple[float, np.ndarray | None]:
+    ) -> tuple[float | tuple[float, ...], np.ndarray | None]:
         """A temperature from held-out images; given a prevalence and a start, intercepts too."""
 
     @abstractmethod
     def decide(
         self,
         probabilities: np.ndarray,
-        point: OperatingPoint | None = None,
+        points: Sequence[OperatingPoint] = (),
         prevalence: Sequence[float] | None = None,
     ) -> np.ndarray:
         """The predicted targets. With a ``prevalence``, classes count equally."""
@@ -111,13 +121,12 @@ class Task(ABC):
     ) -> Metrics:
         """The point estimates of one fit."""
 
-    @abstractmethod
-    def mean_metrics(self, fits: Sequence[Metrics]) -> Metrics:
-        """The ``metrics`` of several fits as one."""
-
 
 class MultiClass(Task):
     """One class an image. Targets are class numbers, int (n,)."""
+
+    name: ClassVar = "multiclass"
+    exclusive: ClassVar = True
 
     def targets(self, labels: Labels) -> np.ndarray:
         labels = labels if isinstance(labels, pa.ChunkedArray) else pa.array(labels, pa.string())
@@ -155,11 +164,14 @@ class MultiClass(Task):
         return counts / counts.sum()
 
     def probabilities(
-        self, logits: np.ndarray, temperature: float = 1.0, intercepts: np.ndarray | float = 0.0
+        self,
+        logits: np.ndarray,
+        temperature: np.ndarray | float = 1.0,
+        intercepts: np.ndarray | float = 0.0,
     ) -> np.ndarray:
         from cxrflow.heads.calibration import probabilities
 
-        return probabilities(logits, temperature, intercepts)
+        return probabilities(logits, float(temperature), intercepts)
 
     def logits(self, probabilities: np.ndarray) -> np.ndarray:
         return np.log(np.maximum(probabilities, 1e-38))
@@ -185,10 +197,10 @@ class MultiClass(Task):
     def decide(
         self,
         probabilities: np.ndarray,
-        point: OperatingPoint | None = None,
+        points: Sequence[OperatingPoint] = (),
         prevalence: Sequence[float] | None = None,
     ) -> np.ndarray:
-        return operating_point.decide(probabilities, point, prevalence)
+        return operating_point.decide(probabilities, next(iter(points), None), prevalence)
 
     def decide_by_logits(self, logits: np.ndarray) -> np.ndarray:
         return logits.argmax(axis=1)
@@ -207,7 +219,3 @@ class MultiClass(Task):
         ]
         roc_auc = fmean(areas) if areas else None
         return classification_metrics(truth, predicted, self.classes) | {"roc_auc": roc_auc}
-
-    def mean_metrics(self, fits: Sequence[Metrics]) -> Metrics:
-        areas = [fit["roc_auc"] for fit in fits if fit["roc_auc"] is not None]
-        return mean_metrics(fits) | {"roc_auc": fmean(areas) if areas else None}

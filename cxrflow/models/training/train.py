@@ -31,6 +31,7 @@ from cxrflow.models.training.fitting import FitOutcome, Fitting
 from cxrflow.models.training.resolved import Request, ResolvedRecipe
 from cxrflow.options import SplitConfig
 from cxrflow.store.evaluations import save_test_predictions
+from cxrflow.tasks.metrics import mean_metrics
 
 _LIBRARIES = ("numpy", "pillow", "scikit-learn", "timm", "torch")
 
@@ -142,7 +143,7 @@ def _fit_model(
         ),
         split=split.name(),
         protocol=protocol,
-        metrics=split.cohort.task.mean_metrics([record["metrics"] for record in records]),
+        metrics=mean_metrics([record["metrics"] for record in records]),
         fits=records,
         preprocessing=PREPROCESSING_VERSION,
         versions={library: version(library) for library in _LIBRARIES} | {"cxrflow": __version__},
