@@ -6,14 +6,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cxrflow.data.images import SEPARATOR, ImageSet, among, look_up, mapped
+from cxrflow.data.images import SEPARATOR, STATEMENTS, ImageSet, among, look_up, mapped
 from cxrflow.data.sources.files import Source
 from cxrflow.data.spelling import class_spellings
 from cxrflow.locations import is_file
 from cxrflow.store import datasets as stored
 from cxrflow.store.directory import Store
 
-_ASSERTED = ("findings", "patient_id", "part")
+_ASSERTED = (*STATEMENTS, "patient_id", "part")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def replace_entries(
     # missing may be on a disk that is not mounted.
     moved = among(others["image_id"], ids)
     moved[moved] = [not is_file(path) for path in others["path"].filter(moved).to_pylist()]
-    rows = _respelt(files, others["findings"].filter(~moved)).rows
+    rows = _respelt(files, others.select(STATEMENTS).filter(~moved)).rows
 
     left = _really_gone(store, source, before.filter(~among(before["path"], rows["path"])))
     leaving = pa.concat_tables([left, others.filter(moved)])
@@ -66,8 +66,10 @@ def _differences(old: pa.Table, new: pa.Table, columns: tuple[str, ...]) -> np.n
     """bool (rows, columns). Null equals null."""
 
     def text(rows: pa.Table, name: str) -> pa.ChunkedArray:
-        values = pc.binary_join(rows[name], SEPARATOR) if name == "findings" else rows[name]
-        return values.fill_null("")
+        if name not in STATEMENTS:
+            return rows[name].fill_null("")
+        # No negatives at all mean something else than an empty list of them.
+        return pc.binary_join(rows[name], SEPARATOR).fill_null(SEPARATOR * (name == "negative"))
 
     return np.column_stack([pc.not_equal(text(old, name), text(new, name)) for name in columns])
 
@@ -83,15 +85,23 @@ def _really_gone(store: Store, source: Source, missing: pa.Table) -> pa.Table:
     return missing.filter(~(np.asarray(same.fill_null(False)) & there))
 
 
-def _respelt(files: ImageSet, findings: pa.ChunkedArray) -> ImageSet:
-    """Spell each class as the ``findings`` of the dataset's other sources do."""
-    if not (established := set(pc.list_flatten(findings).unique().to_pylist())):
+def _respelt(files: ImageSet, others: pa.Table) -> ImageSet:
+    """Spell each finding as the dataset's other sources do."""
+
+    def names_in(rows: pa.Table) -> set[str]:
+        return {n for c in STATEMENTS for n in pc.list_flatten(rows[c]).unique().to_pylist()}
+
+    if not (established := names_in(others)):
         return files
-    names = files["findings"].combine_chunks()
-    spelling = class_spellings(established | set(names.values.unique().to_pylist()))
+    spelling = class_spellings(established | names_in(files.rows))
     preferred = {spelling[name]: name for name in established}
-    respelt = mapped(names.values, lambda name: preferred.get(spelling[name], name))
-    return files.with_columns(findings=pa.ListArray.from_arrays(names.offsets, respelt))
+
+    def respelt(lists: pa.ListArray) -> pa.ListArray:
+        offsets = np.append(0, np.cumsum(pc.list_value_length(lists).fill_null(0)))
+        names = mapped(lists.flatten(), lambda name: preferred.get(spelling[name], name))
+        return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), names, mask=lists.is_null())
+
+    return files.with_columns(**{c: respelt(files[c].combine_chunks()) for c in STATEMENTS})
 
 
 def _shown(cell: pa.Scalar) -> str | None:

@@ -81,6 +81,11 @@ class ImageSet:
     def finding_counts(self) -> np.ndarray:
         return np.asarray(pc.list_value_length(self["findings"]).fill_null(0))
 
+    def labelled(self) -> np.ndarray:
+        """bool: the files of which some finding is stated, if only by an empty cell."""
+        lengths = [pc.list_value_length(self[name]).fill_null(0) for name in STATEMENTS]
+        return np.any(lengths, axis=0)
+
     def accepted(self) -> "ImageSet":
         return (
             self.filter(self["error"].is_null()) if self["error"].null_count < len(self) else self

@@ -169,7 +169,7 @@ def _describe(job: Job, dataset: str) -> dict[str, Any]:
     shared = others.filter(among(others["patient_id"], files["patient_id"]))
     return {
         "classes": {n: ClassCount(sizes[n], with_patient.get(n, 0)) for n in sorted(sizes)},
-        "unlabelled": int((~files.any_file(findings > 0)).sum()),
+        "unlabelled": int((~files.any_file(files.labelled())).sum()),
         "several_findings": int(files.any_file(findings > 1).sum()),
         "copies": len(copies) + len(files) - len(files.ids),
         "conflicting_copies": conflicting_copies(files, copies, "path"),

@@ -21,6 +21,9 @@ _PARTS: dict[str, Part] = {
     "holdout": "test",
 }
 _PART = re.compile(rf"(?:stage\d)?({'|'.join(_PARTS)})(?:set|data|dataset|split|images|imgs)?")
+_NO_FINDING = re.compile(
+    r"no(acute|significant)?(findings?|abnormality|abnormalities)|normal|healthy"
+)
 _NOT_ALPHANUMERIC = re.compile(r"[\W_]+")
 # Zero-width spaces and direction marks come along when text is pasted.
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff]")
@@ -47,6 +50,11 @@ def part_named(text: str) -> Part | None:
     """The part of a split that a folder name or a cell stands for, if any."""
     found = _PART.fullmatch(squeeze(text))
     return _PARTS[found[1]] if found else None
+
+
+def is_no_finding(name: str) -> bool:
+    """Whether a class says that every finding is absent, as `No Finding` and `normal` do."""
+    return bool(_NO_FINDING.fullmatch(squeeze(name)))
 
 
 def class_spellings(names: Iterable[str]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cxrflow.data.labels.tables import TextTable
 from cxrflow.data.spelling import fold, part_named, squeeze
@@ -30,7 +30,17 @@ _DESCRIPTIVE = re.compile(
     r"|(patient)?(age|sex|gender)|view(position)?|projection|modality|site|hospital|manufacturer"
     r"|(study|series)(id|uid|instanceuid)|(study)?(date|time)|width|height|rows|columns"
 )
-_TICK = re.compile(r"|-?[01]([.,]0)?|true|false|yes|no")
+_TICKS = {
+    "findings": re.compile(r"\+?1([.,]0+)?|true|yes|y|positive|present"),
+    "negative": re.compile(r"-?0([.,]0+)?|false|no|n|negative|absent"),
+    "uncertain": re.compile(r"-1([.,]0+)?|uncertain|\?"),
+    "blank": re.compile(r"|-|na|n/a|#n/a|nan|<na>|null|none|\\n"),
+}
+
+
+def tick(cell: str) -> str | None:
+    """Which of an image's lists of findings a cell in a finding's own column puts it in."""
+    return next((name for name, form in _TICKS.items() if form.fullmatch(fold(cell))), None)
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,8 @@ class Columns:
     patient: int | None
     split: int | None
     others: dict[str, int]
+    findings: tuple[str, ...] = ()
+    """Those of the others that each state one finding."""
 
 
 def choose_columns(table: TextTable, named: Named) -> Columns:
@@ -77,7 +89,7 @@ def choose_columns(table: TextTable, named: Named) -> Columns:
     others = _other_columns(table, set(chosen.values()))
     columns = Columns(chosen["path"], chosen["label"], chosen["patient"], chosen["split"], others)
     if columns.label is None and named.label is None:
-        _check_no_label_is_meant(table, columns)
+        return replace(columns, findings=_finding_columns(table, columns))
     return columns
 
 
@@ -126,22 +138,15 @@ def _other_columns(table: TextTable, taken: set[int | None]) -> dict[str, int]:
     return others
 
 
-def _check_no_label_is_meant(table: TextTable, columns: Columns) -> None:
+def _finding_columns(table: TextTable, columns: Columns) -> tuple[str, ...]:
     """Refuse to fall back on class folders while some column might have been the label."""
     unknown = [name for name in columns.others if not _DESCRIPTIVE.fullmatch(squeeze(name))]
     if not unknown and (columns.patient is not None or columns.split is not None):
-        return
+        return ()
     values = {name: set(table.column(columns.others[name])) for name in unknown}
-    ticked = [
-        name
-        for name, seen in values.items()
-        if any(seen) and all(_TICK.fullmatch(fold(value)) for value in seen)
-    ]
+    ticked = [name for name, seen in values.items() if any(seen) and all(map(tick, seen))]
     if len(ticked) > 1:
-        raise CxrflowError(
-            f"{table.path} has one column for each finding ({_quote(ticked)}). Pick one with "
-            "--label-column, or add a column 'label' that names each image's findings as A|B."
-        )
+        return tuple(ticked)
     raise CxrflowError(
         f"{table.path} has no usual header for the labels among {_quote(table.header)}. Name one "
         'with --label-column, or give --label-column "" to take classes from the folders.'

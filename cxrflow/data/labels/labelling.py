@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from cxrflow.data import patients
-from cxrflow.data.images import ImageSet
+from cxrflow.data.images import STATEMENTS, ImageSet
 from cxrflow.data.labels.columns import Named
 from cxrflow.data.labels.folders import read_folders
 from cxrflow.data.labels.matching import FileIndex
@@ -107,6 +107,12 @@ class Labeller:
             part=pa.array(parts, pa.string()),
             columns=pa.array(columns, pa.string()),
         )
+        if any(row and row.ticks for row in rows):
+            lists = {s: [row and row.ticks and row.ticks[s] for row in rows] for s in STATEMENTS}
+            lists["findings"] = [names or [] for names in lists["findings"]]
+            labelled = labelled.with_columns(
+                **{s: pa.array(names, pa.list_(pa.string())) for s, names in lists.items()}
+            )
         missing = [path for file, path in enumerate(paths) if self._table and file not in records]
         fileless, rowless = (pa.array(names, pa.string()) for names in (rows_without_file, missing))
         return Labelling(labelled, fileless, rowless, list(others) if records else [])

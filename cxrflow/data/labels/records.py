@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cxrflow.data.labels.columns import Named, choose_columns
+from cxrflow.data.images import STATEMENTS
+from cxrflow.data.labels.columns import Named, choose_columns, tick
 from cxrflow.data.labels.tables import TextTable, read_table
 from cxrflow.data.patients import known_patient
 from cxrflow.data.spelling import Part, class_spellings, fold, part_named
@@ -29,6 +30,7 @@ class Record:
     patient: str | None
     part: Part | None
     cells: list[str]
+    ticks: dict[str, list[str]] | None
 
 
 @dataclass(frozen=True)
@@ -66,13 +68,20 @@ def read_label_table(path: Path, named: Named) -> LabelTable:
     findings = _findings(set(labels))
     known = {cell: known_patient(_whole(cell)) for cell in set(patients)}
     parts = _parts(table, splits)
+    wide = {name: columns.others[name] for name in sorted(columns.findings, key=fold)}
+    meanings = {cell: tick(cell) for at in wide.values() for cell in set(table.column(at))}
+
+    def ticks(cells: list[str]) -> dict[str, list[str]] | None:
+        lists = {s: [n for n, at in wide.items() if meanings[cells[at]] == s] for s in STATEMENTS}
+        return lists if wide else None
+
     records = [
-        Record(line, name, findings[label], known[patient], parts[split], cells)
+        Record(line, name, findings[label], known[patient], parts[split], cells, ticks(cells))
         for line, name, label, patient, split, cells in zip(
             table.lines, names, labels, patients, splits, table.rows, strict=True
         )
     ]
-    return LabelTable(path, records, columns.label is not None, columns.others)
+    return LabelTable(path, records, columns.label is not None or bool(wide), columns.others)
 
 
 def merge(path: Path, records: Sequence[Record]) -> Record:

@@ -33,6 +33,7 @@ class Views:
             "images": self._images,
             "datasets": self._datasets,
             "labels": self._labels,
+            "findings": self._findings,
             "patients": self._patients,
             "unmatched": lambda: f"from {self._scan(schemas.UNMATCHED)}",
             "copies": self._copies,
@@ -120,7 +121,25 @@ class Views:
         return f"""
             select dataset, image_id, array_to_string(findings, '|') as label, patient_id, path,
                 findings, part {extra}
-            from {self._scan(schemas.ENTRIES)} e where len(findings) > 0"""
+            from {self._scan(schemas.ENTRIES)} e
+            where len(findings) > 0 or len(negative) > 0 or len(uncertain) > 0 or len(blank) > 0"""
+
+    def _findings(self) -> str:
+        # Labels that list what is present deny the other findings that such labels name.
+        return f"""
+            with entries as (
+                select dataset, image_id, findings, negative, uncertain
+                from {self._scan(schemas.ENTRIES)}),
+            listed as (
+                select dataset, list(distinct finding) as names
+                from entries, unnest(findings) t(finding) where negative is null group by 1),
+            stated as (
+                select dataset, image_id, findings as positive, uncertain,
+                    coalesce(negative, case when len(findings) > 0 then list_filter(
+                        names, lambda name: not list_contains(findings, name)) end) as negative
+                from entries left join listed using (dataset))
+            select distinct dataset, image_id, unnest(names) as finding, value
+            from stated unpivot (names for value in (positive, negative, uncertain))"""
 
     def _patients(self) -> str:
         return f"""

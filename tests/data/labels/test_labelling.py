@@ -135,7 +135,6 @@ def test_one_column_of_a_wide_table_can_be_the_label(label):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"table": WIDE}, r"each finding \('Edema', 'Pneumonia'\).*--label-column"),
         ({"table": "file,patient,outcome\n1,p,died"}, "'outcome'.*--label-column"),
         ({"table": "file\n1"}, "--label-column"),
         ({"table": "file,label,finding\n1,A,B"}, "'label', 'finding'.*--label-column"),
