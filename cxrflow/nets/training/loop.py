@@ -50,8 +50,10 @@ class FineTuning:
         precision: str,
     ) -> None:
         classes = len(task.classes)
-        if classes < 2 or len(train.targets) < 2:
-            raise CxrflowError("Fine-tuning needs at least two classes and two training images.")
+        if classes < (2 if task.exclusive else 1) or len(train.targets) < 2:
+            raise CxrflowError(
+                "Fine-tuning needs at least two classes or one finding, and two training images."
+            )
         if validation is not None and len(validation.targets) == 0:
             validation = None
         for examples in filter(None, (train, validation)):
@@ -64,9 +66,11 @@ class FineTuning:
         self._seed, self._device, self._precision = seed, device, precision
         with self._randomness(epoch=0):
             self._network = _starting_network(base, classes, size, stem_kernel)
+        weights = task.class_weights(train.targets) if schedule.class_weights else np.ones(classes)
+        if not task.exclusive:
+            _start_at_prevalence(self._network.output, task.prevalence(train.targets), weights)
         with self._within_memory():
             self._network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        weights = task.class_weights(train.targets) if schedule.class_weights else [1] * classes
         self._class_weights = torch.tensor(weights, dtype=torch.float32, device=device)
         self._best: dict[str, Tensor] = {}
         self._optimizer: torch.optim.Optimizer | None = None
@@ -308,3 +312,16 @@ def _starting_network(base: Path, classes: int, size: int, stem_kernel: int | No
         network.stem = parent.stem
     tap_shape(network, Tap(), size)  # refuses a size that the backbone cannot take
     return network
+
+
+@torch.no_grad()
+def _start_at_prevalence(
+    output: torch.nn.Linear, prevalence: np.ndarray, class_weights: np.ndarray
+) -> None:
+    """Start sigmoid outputs at the constant with the least loss.
+
+    From even odds, the first epochs would bend the backbone only to learn that findings are rare.
+    Random weights would be noise that a rare finding's few positives never train away.
+    """
+    output.weight.zero_()
+    output.bias.copy_(torch.from_numpy(np.log(class_weights * prevalence / (1 - prevalence))))

@@ -14,9 +14,11 @@ from cxrflow.nets.specs import Augmentation, Phase, Schedule, Tap, read_config
 from cxrflow.nets.training.checkpoint import Checkpoint
 from cxrflow.nets.training.loop import Examples, FineTuning
 from cxrflow.nets.weights import output_layer
+from cxrflow.tasks.multilabel import UNKNOWN, MultiLabel
 from cxrflow.tasks.task import MultiClass
 
 SIZE = 48
+FINDINGS = MultiLabel(("square", "none", "seldom"))
 HEAD, ALL = Phase(2, 1e-3, "head", augment=False), Phase(2, 1e-4, "all")
 PHASED = Schedule(
     (HEAD, ALL), "adam", 4, freeze_batch_norm=True, augmentation=Augmentation(keep_originals=True)
@@ -207,24 +209,50 @@ def test_a_target_that_the_task_does_not_have_stops_training(start):
         finish(start(PLAIN, Examples(planted(4).pixels, np.array([0, 1, 2, 0]))))
 
 
-def test_a_task_with_several_labels_an_image_needs_nothing_more(start):
-    class Findings:
-        classes = ("square", "none", "always")
+def findings(count, seed=0):
+    """The square, its absence, and a finding that is unknown in all images but two."""
+    examples = planted(count, seed)
+    seldom = np.array([1, 0] + [UNKNOWN] * (count - 2))
+    targets = np.stack([examples.targets, 1 - examples.targets, seldom], 1).astype(np.int8)
+    return Examples(examples.pixels, targets)
 
-        def positives(self, targets):
-            return targets > 0
 
-        def loss(self, logits, targets, class_weights):
-            return F.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
-
-        def correct(self, logits, targets):
-            return ((logits > 0) == (targets > 0)).all(1).sum()
-
-    train = planted(12)
-    targets = np.stack([train.targets, 1 - train.targets, np.ones(12)], 1).astype(np.float32)
+def test_findings_are_learned_and_validated_on_their_known_labels(start, tmp_path):
+    train, validation = findings(12), findings(6, seed=1)
     schedule = Schedule((Phase(6, 0.02, "head", augment=False),), "adam", 4)
-    tuning = start(schedule, Examples(train.pixels, targets), task=Findings(), stem_kernel=None)
-    assert finish(tuning).history[-1].accuracy == 1
+    tuning = finish(start(schedule, train, validation, task=FINDINGS, stem_kernel=None))
+    logits = served_logits(tuning.weights(), tmp_path / "weights", validation.pixels)
+    assert ((logits[:, :2] > 0) == validation.targets[:, :2]).all()
+    losses = np.logaddexp(0, np.where(validation.targets == 1, -logits, logits))
+    expected = (losses * (validation.targets != UNKNOWN)).mean()
+    assert tuning.history[-1].validation_loss == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_sigmoid_outputs_start_at_the_constant_with_the_least_loss(start, tmp_path, weighted):
+    train = findings(6)
+    tuning = start(replace(PLAIN, class_weights=weighted), train, task=FINDINGS)
+    logits = served_logits(tuning.weights(), tmp_path / "weights", train.pixels)
+    expected = [0.5] * 3 if weighted else [1 / 3, 2 / 3, 1 / 2]
+    np.testing.assert_allclose(FINDINGS.probabilities(logits), [expected] * 6, rtol=1e-5)
+
+
+def test_an_unknown_label_has_no_loss_and_no_gradient():
+    logits = torch.tensor([[2.0, -1.0, 50.0]], requires_grad=True)
+    loss = FINDINGS.loss(logits, torch.tensor([[1, 0, UNKNOWN]], dtype=torch.int8), torch.ones(3))
+    loss.backward()
+    assert loss.item() == pytest.approx(F.softplus(torch.tensor([-2.0, -1.0])).sum().item() / 3)
+    assert logits.grad[0, 2] == 0
+
+
+def test_findings_resume_from_a_checkpoint(start):
+    schedule = Schedule((replace(HEAD, epochs=1), Phase(1, 1e-4)), "adam", 4, keep_best=True)
+    whole, first, second = (
+        start(schedule, findings(4), findings(3, seed=1), task=FINDINGS) for _ in range(3)
+    )
+    next(first.epochs())
+    second.restore(first.checkpoint())
+    assert finish(second).weights() == finish(whole).weights()
 
 
 def test_a_foreign_or_cut_checkpoint_is_refused(start):
