@@ -10,6 +10,7 @@ from cxrflow.errors import CxrflowError
 
 Metrics = dict[str, Any]
 
+_COUNTS = ("images", "unknown", "confusion")
 # For a class with no images these could only be 0, whatever the model, so they are undefined.
 NEED_IMAGES = ("precision", "f1")
 # Each of these is the mean, over the classes that have images and define it, of a class's rate.
@@ -82,6 +83,31 @@ def classification_metrics(
     return metrics | class_metrics(positive, called, np.ones_like(positive), classes)
 
 
+def multi_label_metrics(
+    positive: np.ndarray, predicted: np.ndarray, known: np.ndarray, classes: Sequence[str]
+) -> Metrics:
+    """`class_metrics`, where balanced accuracy is each finding's own, of its two sides."""
+    metrics = class_metrics(positive, predicted, known, classes)
+    rows = metrics["per_class"].values()
+    for row, unknown in zip(rows, (~known).sum(axis=0).tolist(), strict=True):
+        sides = row["sensitivity"], row["specificity"]
+        row["balanced_accuracy"] = None if None in sides else fmean(sides)
+        row["unknown"] = unknown
+    right, labelled = (int(mask.sum()) for mask in exact_matches(positive, predicted, known))
+    return metrics | {
+        "accuracy": right / labelled if labelled else None,
+        "balanced_accuracy": mean_defined(row["balanced_accuracy"] for row in rows),
+    }
+
+
+def exact_matches(
+    positive: np.ndarray, predicted: np.ndarray, known: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Accuracy's fraction, bool (n, 1): all known labels are right, and some label is known."""
+    labelled = known.any(axis=1, keepdims=True)
+    return labelled & ~((positive != predicted) & known).any(axis=1, keepdims=True), labelled
+
+
 def mean_metrics(fits: Sequence[Metrics]) -> Metrics:
     """Average each rate over the fits that define it, and sum the counts.
 
@@ -96,9 +122,7 @@ def mean_metrics(fits: Sequence[Metrics]) -> Metrics:
 def _combine(values: Sequence[Any], name: str = "") -> Any:
     if isinstance(values[0], dict):
         return {key: _combine([value[key] for value in values], key) for key in values[0]}
-    return (
-        np.sum(values, axis=0).tolist() if name in ("images", "confusion") else mean_defined(values)
-    )
+    return np.sum(values, axis=0).tolist() if name in _COUNTS else mean_defined(values)
 
 
 def mean_defined(values: Iterable[float | None]) -> float | None:

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from cxrflow.errors import CxrflowError
-from cxrflow.tasks.metrics import check_probabilities
+from cxrflow.tasks.metrics import (
+    Metrics,
+    check_probabilities,
+    class_metrics,
+    multi_label_metrics,
+    single_label_metrics,
+)
 from cxrflow.tasks.task import Task
 
 
@@ -27,8 +33,12 @@ class Outcomes:
         for values in (self.truth, self.predicted, self.groups, self.fits):
             if len(values) != rows or (rows and values.dtype.kind not in "iu"):
                 raise CxrflowError(f"Outcomes need {rows} rows of integers in each column.")
-        if not np.isin([self.truth, self.predicted], np.arange(size)).all():
-            raise CxrflowError(f"Outcomes need labels that are class numbers from 0 to {size - 1}.")
+        shape, lowest, highest = ((), 0, size - 1) if self.task.exclusive else ((size,), -1, 1)
+        for targets in (self.truth, self.predicted):
+            if targets.shape[1:] != shape or ((targets < lowest) | (targets > highest)).any():
+                raise CxrflowError(
+                    f"Outcomes need targets of shape {(rows, *shape)}, from {lowest} to {highest}."
+                )
         check_probabilities(self.probabilities)
         if self.probabilities.shape != (rows, size):
             raise CxrflowError(f"Outcomes need probabilities of shape {(rows, size)}.")
@@ -41,6 +51,13 @@ class Outcomes:
         """bool (n, classes): the positive labels, the positive predictions and the known labels."""
         known = self.task.known(self.truth)
         return self.task.positives(self.truth) & known, self.task.positives(self.predicted), known
+
+    def counted(self) -> Metrics:
+        """The metrics that need no probabilities, of all rows as one test."""
+        if not self.task.exclusive:
+            return multi_label_metrics(*self.masks(), self.classes)
+        single = single_label_metrics(self.truth, self.predicted, len(self.classes))
+        return class_metrics(*self.masks(), self.classes) | single
 
     def rankable_classes(self) -> list[int]:
         """The classes with both positive and negative images, which a ROC curve needs."""

@@ -11,7 +11,7 @@ import numpy as np
 from cxrflow.evaluation.report import geometry
 from cxrflow.evaluation.report.charts import Axis, Chart, Series, bare_axis, number_axis, share_axis
 from cxrflow.evaluation.report.content import ImageSample
-from cxrflow.evaluation.statistics.single_label import confidence_bins
+from cxrflow.evaluation.statistics.calibration import forecasts
 from cxrflow.tasks.outcomes import Outcomes
 
 # The style sheet has this many colours that stay apart for colour-blind readers. With more
@@ -86,7 +86,8 @@ def class_curves(outcomes: Outcomes) -> list[Panel]:
 
 def reliability(outcomes: Outcomes) -> Reliability:
     """The reliability diagram of a single-label task, over the bins that have images."""
-    confidence, correct, places = confidence_bins(outcomes)
+    forecast = next(forecasts(outcomes))
+    confidence, correct, places = forecast.confidence, forecast.correct, forecast.bins
     members = (places == place for place in np.unique(places))
     bins = [Bin(confidence[m].mean(), correct[m].mean(), int(m.sum())) for m in members]
     curve = Series(np.array([[span.confidence, span.accuracy] for span in bins]), "c0")

@@ -1,5 +1,4 @@
 """Metrics with confidence intervals, from arrays of outcomes.
 
-Start at `summary`. Each class is measured against the rest through the task's masks, except for
-the metrics in `single_label`.
+Start at `summary`. Each class is measured against the rest through the task's masks.
 """

@@ -24,6 +24,9 @@ class Statistic:
     support: np.ndarray  # (k,): the effective number of groups behind the value
     pooled: np.ndarray  # (k,): the value if the fits were one test set
 
+    def take(self, classes: list[int]) -> "Statistic":
+        return Statistic(*(values[classes] for values in vars(self).values()))
+
 
 class Bootstrap:
     """Weights for the rows of some outcomes. Column 0 is all ones: the sample as it is."""

@@ -69,7 +69,7 @@ def rate_estimate(
 
 
 def roc_estimate(
-    statistic: Statistic, larger_side: np.ndarray, classes: Iterable[int]
+    statistic: Statistic, larger_side: np.ndarray, classes: Iterable[int], exclusive: bool
 ) -> Estimate | None:
     """A score interval for the mean ROC AUC of those `classes` that define it.
 
@@ -83,8 +83,8 @@ def roc_estimate(
         return None
     value = statistic.value[classes].mean().clip(0, 1)
     few, many = statistic.support[classes], larger_side[classes]
-    # A misranked pair counts against both of its classes, so k AUCs are k / 2 independent ones.
-    independent = max(len(classes) / 2, 1)
+    # Where classes are exclusive, a misranked pair counts against both of its classes.
+    independent = max(len(classes) / 2, 1) if exclusive else len(classes)
 
     def variance(auc: np.ndarray) -> np.ndarray:
         return _binormal_variance(auc[..., None], few, many).mean(axis=-1) / independent

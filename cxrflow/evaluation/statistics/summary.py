@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cxrflow.errors import CxrflowError
-from cxrflow.evaluation.statistics import single_label
+from cxrflow.evaluation.statistics import calibration
 from cxrflow.evaluation.statistics.areas import curve_areas
 from cxrflow.evaluation.statistics.bootstrap import Bootstrap, Statistic
 from cxrflow.evaluation.statistics.columns import Cells, subgroups
@@ -18,8 +18,10 @@ from cxrflow.evaluation.statistics.intervals import (
 from cxrflow.tasks import metrics
 from cxrflow.tasks.metrics import MEANS, NEED_IMAGES, Metrics
 from cxrflow.tasks.outcomes import Outcomes
+from cxrflow.tasks.task import Task
 
-_COMPARED = ("balanced_accuracy", "roc_auc", "accuracy", "macro_f1")
+_AREAS = ("roc_auc", "pr_auc")
+_LOSSES = {"calibration_error": calibration.calibration_error, "log_loss": calibration.log_loss}
 _RANDOM_RANKS = 1 / 6  # the mean square of the difference between two uniform numbers
 
 
@@ -29,6 +31,13 @@ class _Estimates:
     overall: dict[str, Estimate | None]
     per_class: dict[str, dict[str, Estimate | None]]
     statistics: dict[str, Statistic]  # what the overall metrics are means of
+
+
+def headline(task: Task) -> tuple[str, ...]:
+    """The metrics that a model is first judged and compared by, the foremost first."""
+    if task.exclusive:
+        return "balanced_accuracy", "roc_auc", "accuracy", "macro_f1"
+    return "roc_auc", "pr_auc", "balanced_accuracy", "macro_f1"
 
 
 def summarise(outcomes: Outcomes, seed: int = 0) -> Metrics:
@@ -51,7 +60,10 @@ def by_value(outcomes: Outcomes, values: Cells, seed: int = 0) -> dict[str, Metr
 
 
 def difference(a: Outcomes, b: Outcomes, seed: int = 0) -> dict[str, Metrics]:
-    """The metrics of `a` less those of `b`, with intervals from weighting both alike."""
+    """The metrics of `a` less those of `b`, with intervals from weighting both alike.
+
+    With findings, each area also has its difference for each of them, in `per_class`.
+    """
     if not (
         a.classes == b.classes
         and np.array_equal(a.truth, b.truth)
@@ -65,16 +77,24 @@ def difference(a: Outcomes, b: Outcomes, seed: int = 0) -> dict[str, Metrics]:
     # rank the patient at random: unless the two are one model, as far as the metric can see.
     same_scores = np.allclose(a.probabilities, b.probabilities, rtol=0, atol=1e-6)
     same_labels = same_scores and np.array_equal(a.predicted, b.predicted)
-    differences = {}
-    for name in _COMPARED:
-        disagreement = _RANDOM_RANKS * (not same_scores) if name == "roc_auc" else 1 - same_labels
-        ours, theirs, gap = first.overall[name], second.overall[name], None
-        if ours and theirs:
-            value = ours.value - theirs.value
-            gap = paired_estimate(
-                first.statistics[name], second.statistics[name], value, disagreement
-            )
-        differences[name] = {"difference": gap and gap.value, "interval": gap and gap.interval()}
+
+    def gap(name: str, at: int | None = None) -> Metrics:
+        ours, theirs = (
+            (found.overall if at is None else found.per_class[a.classes[at]])[name]
+            for found in (first, second)
+        )
+        if not (ours and theirs):
+            return {"difference": None, "interval": None}
+        x, y = first.statistics[name], second.statistics[name]
+        if at is not None:
+            x, y = x.take([at]), y.take([at])
+        disagreement = _RANDOM_RANKS * (not same_scores) if name in _AREAS else 1 - same_labels
+        estimate = paired_estimate(x, y, ours.value - theirs.value, disagreement)
+        return {"difference": estimate.value, "interval": estimate.interval()}
+
+    differences = {name: gap(name) for name in headline(a.task)}
+    for name in () if a.task.exclusive else _AREAS:
+        differences[name]["per_class"] = {c: gap(name, at) for at, c in enumerate(a.classes)}
     return differences
 
 
@@ -96,11 +116,7 @@ def _estimate(outcomes: Outcomes, seed: int) -> _Estimates:
     rng, classes = np.random.default_rng(seed), range(len(outcomes.classes))
     bootstrap = Bootstrap(outcomes, rng)
     counted = metrics.mean_metrics(
-        [
-            metrics.class_metrics(*fit.masks(), fit.classes)
-            | metrics.single_label_metrics(fit.truth, fit.predicted, len(classes))
-            for fit in (outcomes.take(outcomes.fits == n) for n in np.unique(outcomes.fits))
-        ]
+        [outcomes.take(outcomes.fits == fit).counted() for fit in np.unique(outcomes.fits)]
     )
 
     positive, predicted, known = outcomes.masks()
@@ -111,8 +127,10 @@ def _estimate(outcomes: Outcomes, seed: int) -> _Estimates:
         rates[name] = in_means[name] = bootstrap.ratio(part * tested, whole * tested)
         if name not in NEED_IMAGES and not tested.all():
             rates[name] = bootstrap.ratio(part, whole)
-    statistics = {"accuracy": single_label.accuracy(outcomes, bootstrap)}
+    statistics = {"accuracy": bootstrap.ratio(*metrics.exact_matches(positive, predicted, known))}
     statistics |= {name: in_means[rate] for name, rate in MEANS.items()}
+    if not (exclusive := outcomes.task.exclusive):
+        statistics["balanced_accuracy"] = _both_sides(outcomes, bootstrap)
     overall = {
         name: rate_estimate(statistic, range(len(statistic.value)), counted[name], rng)
         for name, statistic in statistics.items()
@@ -121,23 +139,45 @@ def _estimate(outcomes: Outcomes, seed: int) -> _Estimates:
     statistics |= curve_areas(outcomes, bootstrap)
     roc, rates["pr_auc"] = statistics["roc_auc"], statistics["pr_auc"]
     larger_side = np.maximum(bootstrap.support(positive), bootstrap.support(known & ~positive))
-    overall["roc_auc"] = roc_estimate(roc, larger_side, classes)
+    overall["roc_auc"] = roc_estimate(roc, larger_side, classes, exclusive)
     defined = rates["pr_auc"].value[~np.isnan(roc.value)]
     mean = float(defined.mean()) if len(defined) else None
     overall["pr_auc"] = rate_estimate(rates["pr_auc"], classes, mean, rng)
-    overall["calibration_error"] = single_label.calibration_error(outcomes, bootstrap, rng)
-    overall["log_loss"] = single_label.log_loss(outcomes, bootstrap, rng)
+    losses: dict[str, dict[str | None, calibration.Loss]] = {name: {} for name in _LOSSES}
+    for forecast in calibration.forecasts(outcomes):
+        for name, measure in _LOSSES.items():
+            losses[name][forecast.finding] = measure(forecast, bootstrap)
+    for name, each in losses.items():
+        overall[name] = calibration.mean_estimate(list(each.values()), rng)
     per_class = {
         label: {name: rate_estimate(r, [c], float(r.value[c]), rng) for name, r in rates.items()}
-        | {"roc_auc": roc_estimate(roc, larger_side, [c])}
+        | {"roc_auc": roc_estimate(roc, larger_side, [c], exclusive)}
         for c, label in enumerate(outcomes.classes)
     }
     # Metrics that restate another share its replicates, so that their intervals agree.
-    overall["sensitivity"] = overall["balanced_accuracy"]
-    if (accuracy := overall["accuracy"]) and tested.all():
-        # With one label an image, each error is wrong for exactly two classes.
-        overall["one_vs_rest_accuracy"] = accuracy.complement().complement(2 / len(classes))
+    if exclusive:
+        overall["sensitivity"] = overall["balanced_accuracy"]
+        if (accuracy := overall["accuracy"]) and tested.all():
+            # With one label an image, each error is wrong for exactly two classes.
+            overall["one_vs_rest_accuracy"] = accuracy.complement().complement(2 / len(classes))
+    else:
+        for c, (label, own) in enumerate(per_class.items()):
+            value, sides = counted["per_class"][label]["balanced_accuracy"], [c, len(classes) + c]
+            own["balanced_accuracy"] = rate_estimate(
+                statistics["balanced_accuracy"], sides, value, rng
+            )
+            for name, each in losses.items():
+                own[name] = calibration.mean_estimate([each[label]] if label in each else [], rng)
     for estimates in (overall, *per_class.values()):
         specificity = estimates["specificity"]
         estimates["false_positive_rate"] = specificity and specificity.complement()
     return _Estimates(counted, overall, per_class, statistics)
+
+
+def _both_sides(outcomes: Outcomes, bootstrap: Bootstrap) -> Statistic:
+    """Each finding's sensitivity and then each one's specificity, in the fits that define both."""
+    positive, predicted, known = outcomes.masks()
+    negative = known & ~positive
+    ranked = np.tile(bootstrap.in_fit(positive) & bootstrap.in_fit(negative), 2)
+    whole = np.hstack([positive, negative]) & ranked
+    return bootstrap.ratio(np.hstack([predicted, ~predicted]) & whole, whole)
