@@ -5,7 +5,7 @@ The Python keywords, the CLI's flags and the reference are all derived from thes
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from numbers import Integral
 from typing import Annotated, Any, Literal, TypeVar, cast, get_args
@@ -18,8 +18,11 @@ EngineKind = Literal["auto", "inline", "ray"]
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "fp32", "bf16"]
 TaskName = Literal["multiclass", "multilabel"]
+Uncertain = Literal["ignore", "positive", "negative"]
+Blank = Literal["negative", "ignore"]
 Unit = Literal["image", "study", "patient"]
 _WHERE = "Only the images that meet this SQL condition on labels, headers or steps."
+Item = TypeVar("Item")
 Verb = TypeVar("Verb", bound=Callable[..., Any])
 
 
@@ -36,9 +39,7 @@ class Execution:
 
     def __post_init__(self) -> None:
         for name, kind in (("engine", EngineKind), ("device", Device), ("precision", Precision)):
-            if getattr(self, name) not in get_args(kind):
-                choices = ", ".join(get_args(kind))
-                raise CxrflowError(f"{name} is one of {choices}, not {getattr(self, name)!r}.")
+            check_choice(name, getattr(self, name), kind)
 
     def here(self) -> "Execution":
         """For work in the driver, which may have no GPU of its own beside a cluster's."""
@@ -71,12 +72,8 @@ class SplitConfig:
     max_test_per_class: Annotated[int | None, "The most test images of one class."] = None
     task: Annotated[TaskName | None, "By default, multilabel if the labels are."] = None
     findings: Annotated[tuple[str, ...] | None, "Learn each of these against the rest."] = None
-    uncertain: Annotated[
-        Literal["ignore", "positive", "negative"], "What an uncertain finding counts as."
-    ] = "ignore"
-    blank: Annotated[Literal["negative", "ignore"], "What a finding's empty cell counts as."] = (
-        "negative"
-    )
+    uncertain: Annotated[Uncertain, "What an uncertain finding counts as."] = "ignore"
+    blank: Annotated[Blank, "What a finding's empty cell counts as."] = "negative"
     where: Annotated[str | None, _WHERE] = None
 
     def __post_init__(self) -> None:
@@ -103,6 +100,29 @@ class SplitConfig:
             raise CxrflowError(f"--split-by must be patient or image, not {self.split_by!r}.")
         if self.classes is not None and (isinstance(self.classes, str) or len(self.classes) < 2):
             raise CxrflowError(f"--classes must list two classes or more, not {self.classes!r}.")
+        check_choice("--task", self.task or "multiclass", TaskName)
+        check_choice("--uncertain", self.uncertain, Uncertain)
+        check_choice("--blank", self.blank, Blank)
+        if self.findings is not None and not self.findings:
+            raise CxrflowError("--findings must name a finding or more.")
+        if len(self._tasks() - {None}) > 1:
+            raise CxrflowError(
+                "--classes and --task multiclass train one class an image, and --findings, "
+                "--uncertain, --blank and --task multilabel train several. Give those of one kind."
+            )
+
+    def _tasks(self) -> set[TaskName | None]:
+        several = self.findings or (self.uncertain, self.blank) != ("ignore", "negative")
+        return {
+            self.task,
+            "multiclass" if self.classes else None,
+            "multilabel" if several else None,
+        }
+
+    @property
+    def asked_task(self) -> TaskName | None:
+        """The task that these options call for, if any does."""
+        return next(filter(None, self._tasks()), None)
 
     @property
     def test_share(self) -> float | None:
@@ -121,6 +141,11 @@ class SplitConfig:
             "resplit": "yes" if self.resplit else None,
         }
         return ",".join(f"{name}={value}" for name, value in settings.items() if value is not None)
+
+
+def check_choice(name: str, value: object, kind: Any) -> None:
+    if value not in get_args(kind):
+        raise CxrflowError(f"{name} is one of {', '.join(get_args(kind))}, not {value!r}.")
 
 
 def _check_whole(flag: str, value: int, low: int, high: int | None) -> None:
@@ -144,14 +169,25 @@ class Reporting:
     per: Annotated[Unit, "Pool the probabilities of each study or patient."] = "image"
     where: Annotated[str | None, _WHERE] = None
 
+    def __post_init__(self) -> None:
+        check_choice("--per", self.per, Unit)
+
 
 @dataclass(frozen=True)
 class LabelOptions:
     """Where a source's labels, patients and split come from."""
 
     labels: Annotated[
-        Location | None, "A label table (CSV, TSV, Parquet, xlsx), in place of class folders."
+        Location | tuple[Location, ...] | None,
+        "A label table (CSV, TSV, Parquet, xlsx), in place of class folders.",
     ] = None
+    layout: Annotated[
+        Location | None, "A published dataset's layout, by name or file; by default, one that fits."
+    ] = None
+    label: Annotated[str | None, "One class for the whole source."] = None
+    label_pattern: Annotated[str | None, "A regular expression that finds the class in a path."] = (
+        None
+    )
     path_column: Annotated[str | None, "The table's column of file names."] = None
     label_column: Annotated[str | None, "The table's column of labels."] = None
     patient_column: Annotated[str | None, "The table's column of patient ids."] = None
@@ -222,17 +258,25 @@ def given_for(group: type, options: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in options.items() if k in group.__annotations__ and v is not None}
 
 
-def label_options_of(options: Mapping[str, Any]) -> dict[str, str]:
+def label_options_of(options: Mapping[str, Any]) -> dict[str, Any]:
     """The form in which a dataset stores its label options."""
     given = given_for(LabelOptions, {**options, "reset_labels": None})
     given = {"table" if k == "labels" else k: v for k, v in given.items()}
-    return {k: absolute(v) if k in LABEL_FILES else v for k, v in given.items()}
+    for name in given.keys() & {"train_list", "test_list"}:
+        given[name] = absolute(given[name])
+    if str(given.get("layout")).lower().endswith(".toml"):
+        given["layout"] = absolute(given["layout"])
+    if tables := [absolute(table) for table in listed(given.pop("table", ()))]:
+        given["table"] = tables
+    return given
 
 
 def split_config_of(options: Mapping[str, Any]) -> SplitConfig:
     given = given_for(SplitConfig, options)
     if not isinstance(given.get("classes", ""), str):
         given["classes"] = tuple(given["classes"])
+    if "findings" in given:
+        given["findings"] = tuple(listed(given["findings"]))
     return SplitConfig(**given)
 
 
@@ -241,6 +285,7 @@ def reporting_of(options: Mapping[str, Any]) -> Reporting:
     return Reporting(by=tuple(listed(given.pop("by", ()))), **given)
 
 
-def listed(values: str | Sequence[str]) -> list[str]:
-    """One name counts as a list of one, not of its letters."""
-    return [values] if isinstance(values, str) else list(values)
+def listed(values: Item | Iterable[Item]) -> list[Item]:
+    """One name or object counts as a list of one, not of its letters."""
+    several = isinstance(values, Iterable) and not isinstance(values, str)
+    return list(cast(Iterable[Item], values)) if several else [cast(Item, values)]

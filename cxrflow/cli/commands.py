@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import BadParameter, Exit, Option, confirm
 
 import cxrflow
-from cxrflow.cli import listings, summaries
+from cxrflow.cli import ingested, listings, summaries
 from cxrflow.cli.printing import Output, printable
 from cxrflow.commands.parsing import WrongUsage, build_app
 from cxrflow.errors import CxrflowError
@@ -16,7 +16,7 @@ from cxrflow.errors import CxrflowError
 _PRINTERS: dict[str, Callable[[Output, Any], None]] = {
     "demo": summaries.demo,
     "run": summaries.train,
-    "ingest": summaries.ingest,
+    "ingest": ingested.ingest,
     "extract": summaries.extract,
     "train": summaries.train,
     "score": summaries.score,

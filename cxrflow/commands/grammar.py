@@ -14,6 +14,7 @@ _SHARED_FLAG_SETTINGS: dict[str, dict[str, str]] = {
     "map": {"metavar": "THEIRS=OURS"},
     "test_size": {"show_default": str(options.DEFAULT_TEST_SIZE)},
     "classes": {"help": "Train on these classes: A,B,C, or the flag once for each."},
+    "findings": {"help": "Learn each against the rest: A,B,C, or the flag once for each."},
 }
 """What the command line has to add to an option's own declaration."""
 
@@ -110,6 +111,7 @@ _JOBS = {
         _SOURCE,
         _MODEL_FLAG,
         _OUT,
+        *_panel("Options", options.keywords(options.Reporting, "per")),
         *_EXECUTION,
     ),
     "evaluate": _command(

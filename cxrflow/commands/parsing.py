@@ -62,8 +62,9 @@ def _keywords(values: Mapping[str, Any]) -> dict[str, Any]:
         given["set"] = {k: parse_value(v) for k, v in _pairs("--set", given["set"]).items()}
     if "map" in given:
         given["map"] = _pairs("--map", given["map"])
-    if len(given.get("classes", ())) == 1:
-        given["classes"] = given["classes"][0].split(",")
+    for name in ("classes", "findings"):
+        if len(given.get(name, ())) == 1:
+            given[name] = given[name][0].split(",")
     return given
 
 

@@ -18,7 +18,7 @@ from cxrflow.engine.cluster.jobs import JobServer
 from cxrflow.errors import CxrflowError
 from cxrflow.locations import Location, absolute, is_remote
 from cxrflow.models.recipes.loading import builtin_recipes, load_recipe, recipe_file
-from cxrflow.options import ModelOptions
+from cxrflow.options import ModelOptions, listed
 
 _PACKAGE = Path(__file__).parents[1]
 _PATH_PARAMETERS = ("store", "source", "out", "file", "labels", "train_list", "test_list")
@@ -111,8 +111,10 @@ def _check(words: Sequence[str], given: Mapping[str, Any]) -> None:
     if words[0] == "forget" and not given.get("yes"):
         raise WrongUsage("A job cannot ask before it erases. Add --yes.")
     for name in _PATH_PARAMETERS:
-        if name in given:
-            _require_shared(name.replace("_", " "), given[name])
+        for location in listed(given.get(name, ())):
+            _require_shared(name.replace("_", " "), location)
+    if given.get("layout", "").lower().endswith(".toml"):
+        _require_shared("layout", given["layout"])
     for backbone in given.get("backbone", ()):
         if "=" in backbone:
             _require_shared("weights", backbone.partition("=")[2])

@@ -160,7 +160,7 @@ class NetworkConfig(_Spec):
         self._require("mean", len(self.mean) == 3, "three numbers")
         self._require("std", len(self.std) == 3 and min(self.std) > 0, "three positive numbers")
         self._require("stem_kernel", kernel is None or kernel >= 1, "at least 1")
-        self._require("classes", self.classes is None or self.classes >= 2, "at least 2")
+        self._require("classes", self.classes is None or self.classes >= 1, "at least 1")
 
 
 def read_config(weights: Path) -> NetworkConfig:

@@ -1,7 +1,7 @@
 """Read-only SQL over the views."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -31,14 +31,21 @@ def query(store: Store, sql: str, parameters: Sequence[object] = ()) -> pa.Table
     return in_duckdb(store, sql, parameters) if rows is None else rows
 
 
-def in_duckdb(store: Store, sql: str, parameters: Sequence[object] = ()) -> pa.Table:
-    """Run one SELECT on a connection that can reach the store's tables and no file."""
+def in_duckdb(
+    store: Store,
+    sql: str,
+    parameters: Sequence[object] = (),
+    given: Mapping[str, pa.Table] | None = None,
+) -> pa.Table:
+    """Run one SELECT on a connection that can reach the store's tables, those given, and no file."""
     import duckdb
 
     from cxrflow.store.sql.views import Views
 
     with _connection() as connection:
         views = Views(store, connection)
+        for name, rows in (given or {}).items():
+            connection.register(name, rows)
         try:
             statements = connection.extract_statements(sql)
             if [statement.type for statement in statements] != [duckdb.StatementType.SELECT]:
