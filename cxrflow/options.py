@@ -267,7 +267,7 @@ def label_options_of(options: Mapping[str, Any]) -> dict[str, Any]:
     if str(given.get("layout")).lower().endswith(".toml"):
         given["layout"] = absolute(given["layout"])
     if tables := [absolute(table) for table in listed(given.pop("table", ()))]:
-        given["table"] = tables
+        given["table"] = tables if tables[1:] else tables[0]
     return given
 
 

@@ -42,14 +42,14 @@ from cxrflow.options import (
     TRAINING,
     Device,
     Execution,
-    ModelOptions,
     Precision,
+    Reporting,
     accepts,
     given_for,
+    keywords,
     label_options_of,
     listed,
     reporting_of,
-    split_config_of,
 )
 from cxrflow.progress import Progress
 from cxrflow.store.catalogue import read_features
@@ -98,15 +98,14 @@ class Workspace:
     @accepts(TRAINING, AUDIT, LABELS, EXECUTION)
     def run(self, source: Location, *, dataset: str | None = None, **options: Any) -> TrainResult:
         """``ingest`` and ``train`` in one job."""
-        chosen, split = ModelOptions(**given_for(ModelOptions, options)), split_config_of(options)
-        request = Request.checked(chosen.recipe, chosen.set, chosen.name)
+        request = Request.checked(options)
         found, labels = Source.find(source), label_options_of(options)
-        given = {"source": found.path, "recipe": chosen.recipe, "dataset": dataset}
+        given = {"source": found.path, "recipe": request.recipe_name, "dataset": dataset}
         with self._job("run", options, given) as job:
             resolved = bind(job, request.recipe)
             scan = ingest.scan(job, found, dataset, labels, options.get("reset_labels", False))
-            ingested = ingest.register(job, scan, train.preview(job, resolved, split, scan))
-            trained = train.train(job, ingested.dataset, request, resolved, split)
+            ingested = ingest.register(job, scan, train.preview(job, request, resolved, scan))
+            trained = train.train(job, ingested.dataset, request, resolved)
             return replace(self._tested(job, trained, options), ingest=ingested)
 
     @accepts(LABELS, EXECUTION)
@@ -137,7 +136,7 @@ class Workspace:
             images = dataset
         else:
             raise CxrflowError("Give either a SOURCE or the --dataset of one that was ingested.")
-        backbones = listed(backbone)
+        backbones: list[str] = listed(backbone)
         given = {"source": source, "dataset": dataset, "backbone": backbones}
         with self._job("extract", options, given) as job:
             return extract.extract(job, images, backbones)
@@ -145,22 +144,23 @@ class Workspace:
     @accepts(TRAINING, AUDIT, EXECUTION)
     def train(self, dataset: str, **options: Any) -> TrainResult:
         """Fit and test a recipe on a dataset, then predict all of its images."""
-        chosen, split = ModelOptions(**given_for(ModelOptions, options)), split_config_of(options)
-        request = Request.checked(chosen.recipe, chosen.set, chosen.name)
+        request = Request.checked(options)
         require_dataset(self.store, dataset)
-        with self._job("train", options, {"dataset": dataset, "recipe": chosen.recipe}) as job:
-            trained = train.train(job, dataset, request, bind(job, request.recipe), split)
+        with self._job(
+            "train", options, {"dataset": dataset, "recipe": request.recipe_name}
+        ) as job:
+            trained = train.train(job, dataset, request, bind(job, request.recipe))
             return self._tested(job, trained, options)
 
-    @accepts(EXECUTION)
+    @accepts(keywords(Reporting, "per"), EXECUTION)
     def score(
         self, source: Location, *, model: str, out: Location | None = None, **options: Any
     ) -> ScoreResult:
         """Predict what is new in a source; ``out`` (.csv, .parquet) gets a row for every file."""
         stored, path = find_model(self.store, model), output_path(out)
-        found = Source.find(source)
+        found, per = Source.find(source), reporting_of(options).per
         with self._job("score", options, {"source": found.path, "model": model, "out": out}) as job:
-            return score.score(job, found, stored, path)
+            return score.score(job, found, stored, path, per)
 
     @accepts(REPORTING, AUDIT, EXECUTION)
     def evaluate(
@@ -348,7 +348,7 @@ class Workspace:
 
     def _tested(self, job: Job, trained: Trained, options: Mapping[str, Any]) -> TrainResult:
         model = find_model(self.store, trained.model)
-        [found] = evaluate(job, [model], None, reporting_of(options))
+        [found] = evaluate(job, [model], None, Reporting(audit=reporting_of(options).audit))
         return TrainResult(
             **vars(trained), metrics=found.metrics, audit=found.audit, report=found.report
         )

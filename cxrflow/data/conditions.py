@@ -36,7 +36,8 @@ def meeting_among(store: Store, files: ImageSet, where: str) -> pa.Array:
     shown = ["image_id", *(name for name in headers if name not in own)]
     # The line break ends any comment that the condition ends with.
     sql = f"""select distinct image_id from cohort
-              left join (select {", ".join(shown)} from images) using (image_id) where ({where}\n)"""
+              left join (select {", ".join(shown)} from images) using (image_id)
+              where ({where}\n)"""
     try:
         ids = in_duckdb(store, sql, given={"cohort": rows})["image_id"].combine_chunks()
     except CxrflowError as error:
@@ -46,8 +47,8 @@ def meeting_among(store: Store, files: ImageSet, where: str) -> pa.Array:
     on_headers = any(name in where.lower() for name in shown[1:])
     if not len(ids) and (not on_headers or decoded(store, files.ids).all()):
         raise CxrflowError(
-            f"--where {where} selects no image of {len(files.ids):,}. Compare text in single quotes "
-            'and in its own case; `cxrflow query "from labels"` shows the values.'
+            f"--where {where} selects no image of {len(files.ids):,}. Compare text in single "
+            'quotes and in its own case; `cxrflow query "from labels"` shows the values.'
         )
     return ids
 

@@ -11,11 +11,20 @@ from cxrflow.data.patients import header_patient, well_known_patient
 from cxrflow.data.spelling import squeeze
 from cxrflow.errors import CxrflowError
 from cxrflow.options import Unit
-from cxrflow.store.datasets import find_headers
+from cxrflow.store.datasets import find_headers, read_entries
 from cxrflow.store.directory import Store
 
 _STUDY_COLUMNS = ("studyid", "studyinstanceuid", "studyuid", "study")
 _STUDY_FOLDER = r"(?P<study>.*/(?:study\d+|s\d{8}))/[^/]+$"
+
+
+def as_ingested(store: Store, files: ImageSet, where: pc.Expression) -> ImageSet:
+    """The files with the patient ids and table columns that a dataset has for them, if one has."""
+    entries = read_entries(store, where, "path", "image_id", "patient_id", "columns")
+    found = look_up(entries, "path", files["path"])
+    same = pc.equal(found["image_id"], files["image_id"])
+    kept = {name: pc.if_else(same, found[name], None) for name in ("patient_id", "columns")}
+    return files.with_columns(**kept)
 
 
 def unit_names(store: Store, files: ImageSet, per: Unit) -> Values:

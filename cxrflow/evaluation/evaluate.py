@@ -77,7 +77,13 @@ def _on_dataset(
         raise CxrflowError(f"Only models with the same classes can be compared: {listing}.")
     seen = [(model.dataset, model.saved_fit.seen().ids) for model in models]
     unseen = unseen_images(
-        job.store, dataset, seen, models[0].manifest.task, reporting.map, reporting.same_patients
+        job.store,
+        dataset,
+        seen,
+        models[0].manifest.task,
+        reporting.map,
+        reporting.same_patients,
+        models[0].manifest.protocol,
     )
     metadata.columns(reporting.by, unseen.ids)
     wanted = [step for model in models for step in model.manifest.stored_steps()]

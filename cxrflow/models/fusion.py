@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from cxrflow.store import step_tables
 from cxrflow.store.tables.arrays import ArrayColumn
 from cxrflow.tasks.operating_point import OperatingPoint
 from cxrflow.tasks.task import Task
+
+Points: TypeAlias = OperatingPoint | tuple[OperatingPoint, ...] | None
+"""Only a multi-label model can have several."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Fusion:
     of_probabilities: bool
     """Every member is a softmax, so the temperature belongs on the logits of their sum."""
     temperature: float | tuple[float, ...] | None = None
-    operating_point: OperatingPoint | None = None
+    operating_point: Points = None
     balance: Balance | None = None
     """None where the largest score decides."""
 
@@ -55,11 +58,16 @@ class Fusion:
         balance = Balance(tuple(prevalence), tuple(intercepts.tolist()))
         return cls(task, weights, softmax, balance=balance)
 
+    @property
+    def points(self) -> tuple[OperatingPoint, ...]:
+        held = self.operating_point
+        return (held,) if isinstance(held, OperatingPoint) else held or ()
+
     def logits(self, member_scores: Sequence[np.ndarray]) -> np.ndarray:
         from cxrflow.heads.fusion import fuse
 
         fused = fuse(member_scores, self.weights).astype(np.float64)
-        return self.task.logits(fused) if self.of_probabilities else fused
+        return self.task.logits(fused / sum(self.weights)) if self.of_probabilities else fused
 
     def calibrated(self, logits: np.ndarray, targets: np.ndarray) -> "Fusion":
         """Fitted to the logits (images, classes) and targets of held-out images."""
@@ -76,7 +84,7 @@ class Fusion:
 
     def predicted(self, probabilities: np.ndarray) -> np.ndarray:
         prevalence = self.balance.prevalence if self.balance else None
-        return self.task.decide(probabilities, [*filter(None, [self.operating_point])], prevalence)
+        return self.task.decide(probabilities, self.points, prevalence)
 
     def decide(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The predicted targets and the probabilities (images, classes), as they are stored."""

@@ -4,19 +4,22 @@ from dataclasses import asdict, replace
 from itertools import chain
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import BaseModel, ConfigDict, field_serializer, field_validator
 
 from cxrflow.errors import CxrflowError
 from cxrflow.graph.step import Step, in_order
 from cxrflow.imaging.formats import PREPROCESSING_VERSION
-from cxrflow.models.fusion import Balance, Fusion
+from cxrflow.models.fusion import Balance, Fusion, Points
 from cxrflow.models.parts import Fitted
 from cxrflow.models.recipes.spec import Recipe
 from cxrflow.options import SplitConfig
 from cxrflow.store.directory import Store
 from cxrflow.store.step_tables import is_cache
+from cxrflow.tasks.multilabel import MultiLabel
 from cxrflow.tasks.operating_point import OperatingPoint
 from cxrflow.tasks.task import MultiClass, Task
+
+_LATER_OPTIONS = ("task", "findings", "uncertain", "blank", "where")
 
 
 class Manifest(BaseModel):
@@ -34,7 +37,7 @@ class Manifest(BaseModel):
     A balanced model also keeps each member's scores, to calibrate its ablations.
     """
     familiarity: str | None
-    operating_point: OperatingPoint | None = None
+    operating_point: Points = None
     fitting: str
     """Its key in the table of test outcomes."""
     split: str
@@ -52,12 +55,18 @@ class Manifest(BaseModel):
         """Format 1 stored no rule, and decided by the largest score."""
         return {"decision": "argmax"} | recipe if isinstance(recipe, dict) else recipe
 
+    @field_serializer("recipe", "protocol", mode="wrap")
+    def _without_unused(self, value: Any, serialise: Any) -> Any:
+        """An option that was added since format 1 stays out of a manifest that does not use it."""
+        unused = {name: getattr(SplitConfig, name) for name in _LATER_OPTIONS}
+        return {k: v for k, v in serialise(value).items() if (k, v) not in unused.items()}
+
     def save(self, store: Store) -> str:
         return store.artifacts.put(self.model_dump_json(indent=1).encode())
 
     @property
     def task(self) -> Task:
-        return MultiClass(self.classes)
+        return (MultiLabel if self.protocol.task == "multilabel" else MultiClass)(self.classes)
 
     @property
     def lead(self) -> str:
@@ -93,20 +102,23 @@ class Manifest(BaseModel):
         fitted = {key: getattr(self, key) for key in ("temperature", "balance", "operating_point")}
         return replace(Fusion.of(self.recipe, self.task), **fitted)
 
-    def named_point(self) -> dict[str, Any] | None:
-        """The fields of the operating point, with its class by name."""
-        point = self.operating_point
-        return None if point is None else asdict(point) | {"label": self.classes[point.label]}
+    @property
+    def points(self) -> tuple[OperatingPoint, ...]:
+        return self.fusion().points
+
+    def named_points(self) -> list[dict[str, Any]]:
+        """The fields of each operating point, with its class by name."""
+        return [asdict(point) | {"label": self.classes[point.label]} for point in self.points]
 
     def artifacts(self) -> list[str]:
         parts = [(f.weights, f.codebook, f.head, f.atoms) for f in self.fitted.values()]
         return sorted(set(filter(None, chain(*parts, [self.held_out, self.familiarity]))))
 
     def shareable(self) -> "Manifest":
-        """Without the paths of local weights files, which the weights' hashes make needless."""
+        """Without the paths of local weights files, or a condition, which may name patients."""
         networks = {
             n: net.model_copy(update={"weights": None}) for n, net in self.recipe.networks.items()
         }
-        return self.model_copy(
-            update={"recipe": self.recipe.model_copy(update={"networks": networks})}
-        )
+        recipe = self.recipe.model_copy(update={"networks": networks})
+        protocol = replace(self.protocol, where=self.protocol.where and "(withheld)")
+        return self.model_copy(update={"recipe": recipe, "protocol": protocol})

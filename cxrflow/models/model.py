@@ -106,12 +106,15 @@ def stored_models(store: Store, name: str | None = None) -> list[Model]:
     return [_from_row(store, row) for row in rows if not store.artifacts.fault(row["manifest"])]
 
 
-def at_point(model: Model, point: OperatingPoint | None) -> Model:
-    """The same training with another operating point, or with none, and not yet published."""
-    if point == model.manifest.operating_point:
+def at_points(model: Model, points: Sequence[OperatingPoint]) -> Model:
+    """The same training with other operating points, or with none, and not yet published."""
+    points = tuple(sorted(points, key=lambda point: point.label))
+    if points == model.manifest.points:
         return model
-    manifest = model.manifest.model_copy(update={"operating_point": point, "metrics": {}})
-    key = f"{_training(model.training_key)}/{fingerprint(point and (point.label, point.target))}"
+    held = points if points[1:] else next(iter(points), None)
+    manifest = model.manifest.model_copy(update={"operating_point": held, "metrics": {}})
+    targets = [(point.label, point.target) for point in points]
+    key = f"{_training(model.training_key)}/{fingerprint(*targets or [None])}"
     return replace(model, manifest=manifest, training_key=key, name="")
 
 

@@ -12,7 +12,7 @@ from cxrflow.data.spelling import fold
 from cxrflow.errors import CxrflowError
 from cxrflow.graph.compute import compute
 from cxrflow.graph.job import Job
-from cxrflow.models.model import Model, at_point, find_model, save_model, stored_models
+from cxrflow.models.model import Model, at_points, find_model, save_model, stored_models
 from cxrflow.models.tested import own_test
 from cxrflow.store import models
 from cxrflow.store.directory import Store
@@ -38,54 +38,75 @@ class ThresholdResult:
 def set_threshold(
     job: Job, model: Model, label: str | None, sensitivity: float | None
 ) -> ThresholdResult:
-    """Point the model's name at it with this target; with None for both, with no target."""
-    point = None if label is None or sensitivity is None else _fit_point(model, label, sensitivity)
-    saved = _save(job, at_point(model, point), model.base_name)
+    """Point the model's name at it with this target; with None for both, with no target.
+
+    A multi-label model keeps the targets of its other findings.
+    """
+    points = []
+    if label is not None and sensitivity is not None:
+        points = [_fit_point(model, label, sensitivity)]
+        if not model.manifest.task.exclusive:
+            points += [other for other in model.manifest.points if other.label != points[0].label]
+    saved = _save(job, at_points(model, points), model.base_name)
     job.outcome.update(model=saved.name)
-    return ThresholdResult(saved.name, **saved.manifest.named_point() or {})
+    fitted = [
+        point
+        for point in saved.manifest.named_points()
+        if fold(point["label"]) == fold(label or "")
+    ]
+    return ThresholdResult(
+        saved.name, **vars(points[0]) | {"label": model.classes[points[0].label]}
+    )
 
 
 def publish(job: Job, model: Model, name: str) -> tuple[Model, str | None]:
-    """Publish a trained or imported model, at the operating point of ``name`` if that has one.
+    """Publish a trained or imported model, at the operating points of ``name`` if that has any.
 
-    If the point does not fit the model, the name stays where it was, and the text says why.
+    If one does not fit the model, the name stays where it was, and the text says why.
     """
     current = find_model(job.store, name) if name in models.names(job.store) else None
-    if current is None or (held := current.manifest.named_point()) is None:
+    if current is None or not (targets := _targets(current)):
         return _save(job, model, name), None
     try:
-        point = _fit_point(model, held["label"], held["target"])
+        if len(targets) > 1 and model.manifest.task.exclusive:
+            raise CxrflowError("A multi-class model has one operating point.")
+        points = [_fit_point(model, *target) for target in targets]
     except CxrflowError as error:
         saved = _save(job, model, name, move_name=False)
+        listing = ", ".join(f"{label} at a sensitivity of {target:g}" for label, target in targets)
         return saved, (
-            f"{name} still means {current.name}: its operating point ({held['label']} at a "
-            f"sensitivity of {held['target']:g}) cannot be fitted for {saved.name}. {error}"
+            f"{name} still means {current.name}: its operating point ({listing}) "
+            f"cannot be fitted for {saved.name}. {error}"
         )
-    return _save(job, at_point(model, point), name), None
+    return _save(job, at_points(model, points), name), None
 
 
 def successor(store: Store, removed: str) -> str | None:
-    """The version that a name falls back to: the last with the same target, or the last."""
-    targets = {
-        model.name: (point := model.manifest.named_point()) and (point["label"], point["target"])
-        for model in stored_models(store, removed.rpartition("@")[0])
-    }
-    wanted = targets.pop(removed, None)
+    """The version that a name falls back to: the last with the same targets, or the last."""
+    targets = {m.name: _targets(m) for m in stored_models(store, removed.rpartition("@")[0])}
+    wanted = targets.pop(removed, [])
     return [None, *targets, *(name for name in targets if targets[name] == wanted)][-1]
+
+
+def _targets(model: Model) -> list[tuple[str, float]]:
+    return [(model.classes[point.label], point.target) for point in model.manifest.points]
 
 
 def _fit_point(model: Model, label: str, sensitivity: float) -> OperatingPoint:
     manifest, numbers = model.manifest, {fold(name): i for i, name in enumerate(model.classes)}
-    if fold(label) not in numbers:
+    if (number := numbers.get(fold(label))) is None:
         raise CxrflowError(f"The model has no class {label!r}, only {', '.join(model.classes)}.")
     if manifest.held_out is None:
         raise CxrflowError(
             "The model held out no training images to choose a threshold on. "
             "Train it again with --set validation_size=0.2."
         )
-    unseen = model.store.artifacts.arrays(manifest.held_out)
-    probabilities = manifest.fusion().probabilities(unseen["scores"])
-    return choose(unseen["labels"], probabilities, numbers[fold(label)], sensitivity)
+    unseen, task = model.store.artifacts.arrays(manifest.held_out), manifest.task
+    known = task.known(unseen["labels"])[:, number]
+    own = manifest.fusion().probabilities(unseen["scores"])[known, number]
+    positive = task.positives(unseen["labels"])[known, number]
+    point = choose(positive.astype(int), np.column_stack([1 - own, own]), 1, sensitivity)
+    return replace(point, label=number)
 
 
 def _save(job: Job, model: Model, name: str, *, move_name: bool = True) -> Model:

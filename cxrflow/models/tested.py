@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from cxrflow.data.images import counts
 from cxrflow.data.splits.seen import Unseen
@@ -32,17 +34,18 @@ class Tested:
 
 def own_test(model: Model) -> Tested:
     """Each fit's test predictions. An operating point belongs to the saved fit alone."""
-    manifest, point = model.manifest, model.manifest.operating_point
-    first = {} if point is None else {"repeat": 0, "fold": 0}
+    manifest, task, points = model.manifest, model.manifest.task, model.manifest.points
+    first = {"repeat": 0, "fold": 0} if points else {}
     rows = test_predictions(model.store, manifest.fitting, manifest.split, **first)
     if rows is None:
         raise CxrflowError(f"This store has no test images of {model.name}. Give --dataset.")
 
     probabilities = to_array(rows["probabilities"], (len(model.classes),))
+    labels = pc.coalesce(rows["label"], pa.array(model.classes).take(rows["predicted"]))
     outcomes = Outcomes(
-        manifest.task,
-        manifest.task.targets(rows["label"]),
-        manifest.fusion().predicted(probabilities) if point else rows["predicted"].to_numpy(),
+        task,
+        task.targets(rows["truth"]),
+        manifest.fusion().predicted(probabilities) if points else task.targets(labels),
         probabilities,
         rows["group_id"].to_numpy(),
         rows["repeat"].to_numpy() + rows["fold"].to_numpy(),  # One of the two is always 0.

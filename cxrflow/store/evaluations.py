@@ -19,18 +19,18 @@ def save_test_predictions(
     store: Store,
     key: Mapping[str, Any],
     ids: Sequence[str],
-    predicted: np.ndarray,
-    shares: np.ndarray,
+    labels: pa.Array,
+    probabilities: np.ndarray,
 ) -> None:
-    """``key`` has the fitting, repeat and fold; ``shares`` are the probabilities."""
+    """``key`` has the fitting, repeat and fold."""
     columns = {name: pa.repeat(value, len(ids)) for name, value in key.items()}
-    columns |= {"image_id": ids, "predicted": predicted, "probabilities": shares.tolist()}
-    store[schemas.TESTED].insert(pa.table(columns))
+    columns |= {"image_id": ids, "label": labels, "probabilities": probabilities.tolist()}
+    store[schemas.TESTED].insert(store[schemas.TESTED].completed(pa.table(columns)))
     store[schemas.TESTED].tidy()
 
 
 def test_predictions(store: Store, fitting: str, split: str, **fit: int) -> pa.Table | None:
-    """With each image's label and group_id, in order of fit and id. None unless all are here."""
+    """With each image's truth and group_id, in order of fit and id. None unless all are here."""
     predicted = store[schemas.TESTED].read(matching(fitting=fitting, **fit))
     truth = store[schemas.SPLITS].read(matching(split=split, part="test", **fit))
     predicted, truth = (
@@ -38,7 +38,7 @@ def test_predictions(store: Store, fitting: str, split: str, **fit: int) -> pa.T
     )
     if not len(truth) or predicted.select(_KEYS) != truth.select(_KEYS):
         return None
-    return predicted.append_column("label", truth["label"]).append_column(
+    return predicted.append_column("truth", truth["label"]).append_column(
         "group_id", truth["group_id"]
     )
 

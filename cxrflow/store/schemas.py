@@ -106,7 +106,8 @@ MODELS = table_spec(
 TESTED = table_spec(
     "tested",
     {"fitting": _TEXT, **_FIT, "image_id": _TEXT},
-    {"predicted": _INT, "probabilities": pa.list_(pa.float32())},
+    # Format 1 stored the class number in `predicted`, and no label.
+    {"predicted": _INT, "probabilities": pa.list_(pa.float32()), "label": _TEXT},
     index="image_id",
     references=(("image_id", "splits"),),
 )

@@ -123,14 +123,14 @@ class Task(ABC):
 
 
 class MultiClass(Task):
-    """One class an image. Targets are class numbers, int (n,)."""
+    """One class an image. Targets are class numbers, int (n,), or -1 for another label."""
 
     name: ClassVar = "multiclass"
     exclusive: ClassVar = True
 
     def targets(self, labels: Labels) -> np.ndarray:
         labels = labels if isinstance(labels, pa.ChunkedArray) else pa.array(labels, pa.string())
-        return np.asarray(pc.index_in(labels, pa.array(self.classes)), np.int64)
+        return np.asarray(pc.index_in(labels, pa.array(self.classes)).fill_null(-1), np.int64)
 
     def labels(self, targets: np.ndarray) -> pa.Array:
         return pa.array(self.classes).take(targets)

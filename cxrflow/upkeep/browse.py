@@ -1,14 +1,22 @@
 """Looking into a store: its contents as a whole, and all that it holds on one image."""
 
 import os
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
+import pyarrow.compute as pc
+
+from cxrflow.data.datasets import read_dataset
+from cxrflow.data.images import ImageSet, last_of_each
+from cxrflow.data.splits.cohort import usable_findings, usable_labels
 from cxrflow.explain.handle import resolve_image, unknown_image
 from cxrflow.imaging.formats import PREPROCESSING_VERSION
-from cxrflow.models.model import stored_models
+from cxrflow.models.model import Model, stored_models
 from cxrflow.store import models
 from cxrflow.store.catalogue import feature_tables
 from cxrflow.store.directory import FORMAT_VERSION, Store
+from cxrflow.store.splits import read_split
 from cxrflow.store.sql.query import query
 
 _RECENT_RUNS = 10
@@ -23,12 +31,7 @@ _DATASETS = """
 _MODELS = """
     select model, dataset, recipe, classes, balanced_accuracy, roc_auc, accuracy, macro_f1,
         calibrated, created, needs_retraining,
-        preprocessing < ? as old_preprocessing,
-        (select count(distinct s.image_id) from splits s
-         where s.model = m.model and s.label is not null and not exists (
-            from labels l
-            where l.dataset = m.dataset and l.image_id = s.image_id and l.label = s.label
-         )) as changed_labels
+        preprocessing < ? as old_preprocessing
     from models m order by name, version"""
 
 _RUNS = """
@@ -52,16 +55,37 @@ def status(store: Store) -> dict[str, Any]:
         return query(store, sql, parameters).to_pylist() if store.exists() else []
 
     found = rows(_MODELS, PREPROCESSING_VERSION)
-    points = {model.name: model.manifest.named_point() for model in stored_models(store)}
+    stored = {model.name: model for model in stored_models(store)}
+    files = cache(partial(read_dataset, store))
+    for row in found:
+        model = stored.get(row["model"])
+        row["changed_labels"] = _changed_labels(model, files(model.dataset)) if model else 0
+        row["operating_points"] = model.manifest.named_points() if model else []
+        row["operating_point"] = next(iter(row["operating_points"]), None)
     return {
         "store": store.root,
         "format": FORMAT_VERSION,
         "datasets": rows(_DATASETS),
         "feature_sets": rows("from feature_sets order by name"),
-        "models": [row | {"operating_point": points.get(row["model"])} for row in found],
+        "models": found,
         "names": models.names(store),
         "runs": rows(_RUNS, _RECENT_RUNS),
     }
+
+
+def _changed_labels(model: Model, files: ImageSet) -> int:
+    """The images of its fits that have since got another label, or left the dataset."""
+    task, protocol = model.manifest.task, model.manifest.protocol
+    then = last_of_each(read_split(model.store, model.manifest.split).drop_null())
+    if not len(then) or not len(files):
+        return len(then)
+    alone = np.arange(len(files.ids))
+    if task.exclusive:
+        now = usable_labels(files, alone)[0]
+    else:
+        now = task.labels(usable_findings(files, alone, task.classes, protocol)[0])
+    now = now.take(pc.index_in(then["image_id"], files.ids))
+    return len(then) - pc.sum(pc.equal(now, then["label"]), min_count=0).as_py()
 
 
 def show(store: Store, image: str | os.PathLike[str]) -> dict[str, Any]:

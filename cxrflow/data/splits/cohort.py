@@ -1,21 +1,25 @@
 """Which images of a dataset can be trained on, and why the others cannot."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from cxrflow.data.images import SEPARATOR, ImageSet, Values, among, counts, mapped, positions, ranks
-from cxrflow.data.spelling import fold
+from cxrflow.data.spelling import fold, is_no_finding
+from cxrflow.data.splits.findings import file_targets, finding_names, is_multilabel, merged, stating
 from cxrflow.data.splits.links import Links, link_images, number_pictures
 from cxrflow.errors import CxrflowError
+from cxrflow.options import SplitConfig, TaskName
+from cxrflow.tasks.multilabel import UNKNOWN, MultiLabel
 from cxrflow.tasks.task import MultiClass, Task
 
 UNLABELLED = "unlabelled"
 SEVERAL_FINDINGS = "several findings"
+NO_KNOWN_FINDING = "no finding is known"
 NOT_CHOSEN = "class not chosen"
 CONFLICTING_COPIES = "copies with conflicting labels"
 
@@ -45,26 +49,55 @@ class Cohort:
     def classes(self) -> tuple[str, ...]:
         return self.task.classes
 
+    def without(self, classes: Collection[str]) -> "Cohort":
+        """The same images, in a task that lacks these classes."""
+        task = replace(self.task, classes=tuple(c for c in self.classes if c not in classes))
+        return replace(self, task=task, targets=task.targets(self.task.labels(self.targets)))
 
-def select_cohort(files: ImageSet, copies: pa.Table, classes: tuple[str, ...] | None) -> Cohort:
-    """Keep the usable images, and of those only the ones in `classes` if they are given."""
-    if not files.finding_counts().any():
+
+def task_of(files: ImageSet, protocol: SplitConfig, preferred: TaskName | None = None) -> TaskName:
+    """The options decide, then a recipe's preference, then the labels themselves."""
+    inferred: TaskName = "multilabel" if is_multilabel(files) else "multiclass"
+    return protocol.asked_task or preferred or inferred
+
+
+def select_cohort(files: ImageSet, copies: pa.Table, protocol: SplitConfig) -> Cohort:
+    """Keep the images that are usable for the protocol's task, by default a multi-class one."""
+    if not stating(files).any():
         raise CxrflowError(
             "The dataset has no labelled image. "
             "Put the images in one folder per class, or give a label table with --labels."
         )
     links = link_images(files, copies)
-    labels, unusable = usable_labels(files, links.pictures)
+    task: Task
+    if protocol.asked_task == "multilabel":
+        task = MultiLabel(_findings(protocol.findings, finding_names(files)))
+        targets, unusable = usable_findings(files, links.pictures, task.classes, protocol)
+    else:
+        labels, unusable = usable_labels(files, links.pictures)
+        present = sorted(labels.unique().drop_null().to_pylist())
+        if len(present) < 2:
+            raise _too_few_classes(present, counts(first_reasons(files.ids, unusable)["reason"]))
+        task = MultiClass(_classes(protocol.classes, present))
+        targets = task.targets(labels)
+        unusable[NOT_CHOSEN] = ~among(labels, pa.array(task.classes))
+    rows = np.flatnonzero(~np.any(list(unusable.values()), axis=0))
     left_out = first_reasons(files.ids, unusable)
-    present = sorted(labels.unique().drop_null().to_pylist())
-    if len(present) < 2:
-        raise _too_few_classes(present, counts(left_out["reason"]))
-    task = MultiClass(tuple(present if classes is None else _choose(classes, present)))
-    chosen = among(labels, pa.array(task.classes))
-    others = first_reasons(files.ids, {NOT_CHOSEN: np.asarray(labels.is_valid()) & ~chosen})
-    ids, targets = files.ids.filter(chosen), task.targets(labels.filter(chosen))
-    left_out = pa.concat_tables([left_out, others])
-    return Cohort(ids, targets, task, left_out, files, links, np.flatnonzero(chosen))
+    return Cohort(files.ids.take(rows), targets[rows], task, left_out, files, links, rows)
+
+
+def usable_findings(
+    files: ImageSet, pictures: np.ndarray, names: Sequence[str], protocol: SplitConfig
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The targets (n, names) of ``files.ids``, and masks (n,) of the reasons to leave one out."""
+    stated = file_targets(files, names, protocol)
+    targets, _ = merged(stated, files.numbers, len(files.ids))
+    _, disputed = merged(stated, pictures[files.numbers], pictures.max() + 1)
+    return targets, {
+        UNLABELLED: ~files.any_file(stating(files)),
+        CONFLICTING_COPIES: disputed[pictures],
+        NO_KNOWN_FINDING: (targets == UNKNOWN).all(axis=1),
+    }
 
 
 def usable_labels(files: ImageSet, pictures: np.ndarray) -> tuple[Values, dict[str, np.ndarray]]:
@@ -128,18 +161,35 @@ def _disputed(files: ImageSet, pictures: np.ndarray) -> np.ndarray:
     return np.isin(pictures, picture[one[picture] != stated]) & files.any_file(labelled)
 
 
-def _choose(wanted: tuple[str, ...], present: list[str]) -> list[str]:
-    def plain(name: str) -> str:
-        return fold(name.replace("_", " "))
+def plain(name: str) -> str:
+    """A key under which ``Pleural_Thickening`` and ``pleural thickening`` are one name."""
+    return fold(name.replace("_", " "))
 
-    known = {plain(name) for name in present}
-    listing = f"The classes are: {', '.join(present)}."
+
+def _chosen(flag: str, wanted: Sequence[str], present: list[str]) -> tuple[str, ...]:
     for name in wanted:
-        if plain(name) not in known:
-            raise CxrflowError(f"--classes names {name!r}, which no usable image has. {listing}")
-    chosen = [name for name in present if plain(name) in map(plain, wanted)]
-    if len(chosen) < 2:
-        raise CxrflowError(f"--classes must name two different classes or more. {listing}")
+        if plain(name) not in map(plain, present):
+            raise CxrflowError(
+                f"--{flag} names {name!r}, which no usable image has. "
+                f"The {flag} are: {', '.join(present)}."
+            )
+    return tuple(name for name in present if plain(name) in map(plain, wanted))
+
+
+def _classes(wanted: Sequence[str] | None, present: list[str]) -> tuple[str, ...]:
+    if len(chosen := _chosen("classes", wanted or present, present)) < 2:
+        raise CxrflowError(
+            "--classes must name two different classes or more. "
+            f"The classes are: {', '.join(present)}."
+        )
+    return chosen
+
+
+def _findings(wanted: Sequence[str] | None, present: list[str]) -> tuple[str, ...]:
+    """The absence of findings is learned only if it is asked for."""
+    wanted = wanted or [name for name in present if not is_no_finding(name)]
+    if not (chosen := _chosen("findings", wanted, present)):
+        raise CxrflowError(f"The dataset names no finding to learn, only {', '.join(present)}.")
     return chosen
 
 

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from cxrflow.data.images import mapped, positions
 from cxrflow.data.splits.cohort import Cohort, first_reasons
+from cxrflow.data.splits.findings import stating
 from cxrflow.errors import CxrflowError
 from cxrflow.options import SplitConfig
 
@@ -53,7 +54,7 @@ def read_given_split(cohort: Cohort, groups: np.ndarray, protocol: SplitConfig) 
 def _roles(cohort: Cohort, protocol: SplitConfig) -> dict[str, str]:
     """What each given part serves as. One with no labelled image, as in a contest, is no part."""
     files = cohort.files
-    usable = (files.finding_counts() > 0) & np.isin(files.numbers, cohort.rows)
+    usable = stating(files) & np.isin(files.numbers, cohort.rows)
     parts = set(files["part"].filter(usable).unique().drop_null().to_pylist())
     if unknown := sorted(parts.difference(PARTS)):
         raise CxrflowError(

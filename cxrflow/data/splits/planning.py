@@ -17,11 +17,14 @@ from cxrflow.options import SplitConfig
 
 BRIDGE = "would join groups on two sides"
 STRAY = "copy or patient now on another side"
+OUTSIDE = "outside --where"
 OVER_CAP = "over the cap per class"
 
 # Stores keep these numbers. A drawn test part is side 0, and training images are on side 1;
 # folds follow the test part if one is drawn, and start at 0 if not.
 _HELD_OUT, _TRAINING = 0, 1
+_FEWEST_GROUPS = 3
+"""Training patients with a finding, and without, so that inner folds can still learn it."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class SplitPlan:
     """repeat, image_id and side."""
     left_out: pa.Table
     groups: np.ndarray
+    dropped: dict[str, str]
+    """Why each class that the fits cannot learn or test is left out."""
 
 
 def plan_splits(
@@ -55,11 +60,13 @@ def plan_splits(
     protocol: SplitConfig,
     saved: pa.Table,
     needs_validation: float | None,
+    within: np.ndarray | None = None,
 ) -> SplitPlan:
     """Plan the protocol's fits, keeping every (repeat, image id) on its `saved` side.
 
     Store the plan's `sides` and plan again until there are none. With `needs_validation`, a fit
     that has no validation part gives up that fraction of its training part for one.
+    The fits keep only the images in the mask `within` (n,), which moves none to another side.
     """
     if needs_validation is not None and not 0 < needs_validation < 1:
         raise CxrflowError(
@@ -71,19 +78,21 @@ def plan_splits(
     tickets = tickets_of(cohort.ids.to_pylist())
     draw = _draw(cohort, protocol, given, saved, tickets)
 
+    within = np.ones(len(cohort.ids), bool) if within is None else within
     fits, used = [], np.zeros(len(cohort.ids), bool)
-    for fit in _fits(protocol, given, draw.sides):
-        _check_fit(fit, cohort, draw.groups, given)
+    for fit in _fits(protocol, given, draw.sides, within):
+        _check_fit(fit, cohort, draw.groups, given, within)
         fit = _cap(fit, cohort.strata, tickets, protocol)
         if needs_validation and not len(fit.validation):
-            fit = _carve(fit, cohort.strata, draw.groups, tickets, needs_validation, protocol.seed)
+            members = cohort.task.memberships(cohort.targets)
+            fit = _carve(fit, members, draw.groups, tickets, needs_validation, protocol.seed)
         fits.append(fit)
         used[np.concatenate([fit.train, fit.validation, fit.test])] = True
-    unused = first_reasons(cohort.ids, {OVER_CAP: ~used})
+    unused = first_reasons(cohort.ids, {OUTSIDE: ~within, OVER_CAP: ~used})
     left_out = last_of_each(
         pa.concat_tables([cohort.left_out, unused, given.left_out, draw.left_out])
     )
-    return SplitPlan(fits, draw.unsaved, left_out, draw.groups)
+    return SplitPlan(fits, draw.unsaved, left_out, draw.groups, _dropped(cohort, fits, draw.groups))
 
 
 def inner_folds(strata: np.ndarray, groups: np.ndarray, k: int, seed: int) -> np.ndarray:
@@ -123,7 +132,7 @@ def _draw(
     trains = None if protocol.folds else _TRAINING
     usable, bridges, strays = np.zeros((3, len(links.ids)), bool)
     usable[rows] = given.train
-    unsaved = []
+    unsaved, members = [], cohort.task.memberships(cohort.targets)
     for repeat, side in enumerate(sides):
         earlier = look_up(saved.filter(pc.equal(saved["repeat"], repeat)), "image_id", links.ids)
         before = earlier["side"].fill_null(NO_SIDE).to_numpy()
@@ -132,10 +141,11 @@ def _draw(
         strays |= inherited.strays
         kept = given.train & ~(inherited.bridges | inherited.strays)[rows]
         groups, placed = inherited.groups[rows], inherited.sides[rows]
-        _check_sizes(cohort, groups, kept, len(shares), given)
+        if cohort.task.exclusive:
+            _check_sizes(cohort, groups, kept, len(shares), given)
         salt = f"sides {protocol.seed} {repeat}"
         side[kept] = draw_sides(
-            cohort.strata[kept], groups[kept], tickets[kept], shares, salt, placed[kept], trains
+            members[kept], groups[kept], tickets[kept], shares, salt, placed[kept], trains
         )
         new = np.flatnonzero(kept & (before[rows] == NO_SIDE))
         columns = [np.full(len(new), repeat), cohort.ids.take(new), side[new]]
@@ -147,9 +157,11 @@ def _draw(
     return _Draw(sides, groups, pa.concat_tables(unsaved), pa.concat_tables(left_out))
 
 
-def _fits(protocol: SplitConfig, given: GivenSplit, sides: np.ndarray) -> Iterator[Fit]:
+def _fits(
+    protocol: SplitConfig, given: GivenSplit, sides: np.ndarray, within: np.ndarray
+) -> Iterator[Fit]:
     def fit(repeat: int, fold: int, *masks: np.ndarray) -> Fit:
-        return Fit(repeat, fold, *(np.flatnonzero(mask) for mask in masks))
+        return Fit(repeat, fold, *(np.flatnonzero(mask & within) for mask in masks))
 
     if given.test.any() and not protocol.folds:
         yield fit(0, 0, given.train, given.validation, given.test)
@@ -180,11 +192,11 @@ def _cap(fit: Fit, strata: np.ndarray, tickets: np.ndarray, protocol: SplitConfi
 
 
 def _carve(
-    fit: Fit, strata: np.ndarray, groups: np.ndarray, tickets: np.ndarray, share: float, seed: int
+    fit: Fit, members: np.ndarray, groups: np.ndarray, tickets: np.ndarray, share: float, seed: int
 ) -> Fit:
     part, salt = fit.train, f"validation {seed} {fit.repeat} {fit.fold}"
     shares = [share, 1 - share]
-    sides = draw_sides(strata[part], groups[part], tickets[part], shares, salt, trains=_TRAINING)
+    sides = draw_sides(members[part], groups[part], tickets[part], shares, salt, trains=_TRAINING)
     if not (sides == _HELD_OUT).any():
         raise CxrflowError(
             f"The recipe needs a validation part, but the {len(part)} training images have no "
@@ -213,22 +225,49 @@ def _check_sizes(
         )
 
 
-def _check_fit(fit: Fit, cohort: Cohort, groups: np.ndarray, given: GivenSplit) -> None:
+def _check_fit(
+    fit: Fit, cohort: Cohort, groups: np.ndarray, given: GivenSplit, within: np.ndarray
+) -> None:
     """Refuse a fit that a given split, or changes since the split was saved, left unusable."""
     redraw = "--resplit" if given.test.any() else "another --seed"
-    positives = cohort.task.positives(cohort.targets)
-    trained = positives[fit.train].any(axis=0)
-    if not trained.all():
+    if not within.all():
+        redraw += ", or widen --where"
+    positives = cohort.task.positives(cohort.targets) & within[:, None]
+    trained = positives[fit.train].any(axis=0) | ~positives.any(axis=0)
+    if cohort.task.exclusive and not trained.all():
         label = int(trained.argmin())
         raise CxrflowError(
             f"Class {cohort.classes[label]!r} has {_size(groups[positives[:, label]])}, and "
             "none is in the training part. Add images, leave the class out with --classes, "
             f"or draw a new split with {redraw}."
         )
-    if not len(fit.test):
-        raise CxrflowError(
-            f"No usable image is left in the test part. Draw a new split with {redraw}."
-        )
+    for name, part in (("test", fit.test), ("training", fit.train)):
+        if not len(part):
+            raise CxrflowError(
+                f"No usable image is left in the {name} part. Draw a new split with {redraw}."
+            )
+
+
+def _dropped(cohort: Cohort, fits: list[Fit], groups: np.ndarray) -> dict[str, str]:
+    """The classes that no image of the fits has, and the findings too rare to fit or to test."""
+    task = cohort.task
+    dropped: dict[str, str] = {}
+    positives = task.positives(cohort.targets)
+    negatives = task.known(cohort.targets) & ~positives
+    tested = np.concatenate([fit.test for fit in fits])
+    for name, *masks in zip(task.classes, positives.T, negatives.T, strict=True):
+        for kind, mask in zip(("positive", "negative"), masks, strict=True):
+            rows = min((fit.train[mask[fit.train]] for fit in fits), key=len)
+            if task.exclusive and not len(rows):
+                dropped.setdefault(name, "no image meets --where")
+            elif not task.exclusive and len(np.unique(groups[rows])) < _FEWEST_GROUPS:
+                dropped.setdefault(name, f"too few {kind}s to train on: {_size(groups[rows])}")
+            elif not task.exclusive and not mask[tested].any():
+                dropped.setdefault(name, f"no {kind} image to test on")
+    if len(dropped) == len(task.classes):
+        listing = "; ".join(f"{name}: {reason}" for name, reason in dropped.items())
+        raise CxrflowError(f"Nothing can be learned ({listing}). Add images, or widen the cohort.")
+    return dropped
 
 
 def _size(groups: np.ndarray) -> str:

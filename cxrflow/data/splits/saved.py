@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cxrflow.data import datasets
+from cxrflow.data.conditions import meeting, meeting_among
 from cxrflow.data.images import ImageSet, among, counts, last_of_each
 from cxrflow.data.splits.cohort import Cohort, first_reasons, select_cohort
 from cxrflow.data.splits.given import PARTS
-from cxrflow.data.splits.planning import Fit, SplitPlan, plan_splits
+from cxrflow.data.splits.planning import OUTSIDE, Fit, SplitPlan, plan_splits
 from cxrflow.data.splits.seen import tied_to
 from cxrflow.errors import CxrflowError
 from cxrflow.hashing import fingerprint
@@ -50,6 +52,8 @@ class Split:
     def without_patient(self) -> dict[str, int]:
         cohort = self.cohort
         known = cohort.files.any_file(cohort.files["patient_id"].is_valid())[cohort.rows]
+        outside = self.plan.left_out.filter(pc.field("reason") == OUTSIDE)["image_id"]
+        known |= among(cohort.ids, outside)
         sizes = cohort.task.positives(cohort.targets[~known]).sum(axis=0).tolist()
         return {name: size for name, size in zip(cohort.classes, sizes, strict=True) if size}
 
@@ -75,8 +79,11 @@ def try_split(
     store: Store, dataset: str, files: ImageSet, protocol: SplitConfig, validation: float | None
 ) -> Cohort:
     """Raise now, before any image is decoded, if these files could not be split."""
-    cohort = select_cohort(files, pa.table({}), protocol.classes)
-    plan_splits(cohort, protocol, stored.read_sides(store, dataset, protocol.key()), validation)
+    cohort = select_cohort(files, pa.table({}), protocol)
+    saved = stored.read_sides(store, dataset, protocol.key())
+    plan_splits(cohort, protocol, saved, validation)
+    if protocol.where is not None:
+        meeting_among(store, files, protocol.where)
     return cohort
 
 
@@ -89,17 +96,20 @@ def make_split(
     inherited: pa.Array,
 ) -> Split:
     copies = datasets.dataset_copies(store, dataset, files)
-    cohort = select_cohort(datasets.identified(store, files), copies, protocol.classes)
+    cohort = select_cohort(datasets.identified(store, files), copies, protocol)
+    within = None
+    if protocol.where is not None:
+        within = among(cohort.ids, meeting(store, dataset, protocol.where))
     while True:
         saved = stored.read_sides(store, dataset, protocol.key())
-        plan = plan_splits(cohort, protocol, saved, validation)
+        plan = plan_splits(cohort, protocol, saved, validation, within)
         if not len(plan.sides):
             break
         # Another job may place some of these images first, so plan again from what is stored.
         stored.add_sides(store, dataset, protocol.key(), plan.sides)
     if len(inherited):
         plan = _without_seen(plan, cohort, tied_to(store, cohort, protocol, inherited))
-    return Split(cohort, plan, inherited)
+    return Split(cohort.without(plan.dropped), plan, inherited)
 
 
 def _without_seen(plan: SplitPlan, cohort: Cohort, seen: np.ndarray) -> SplitPlan:

@@ -12,9 +12,9 @@ from cxrflow.data import datasets
 from cxrflow.data.identity import as_seen_from, owners_of
 from cxrflow.data.images import ImageSet, Values, among, counts, look_up, mapped, positions
 from cxrflow.data.patients import well_known_patient
-from cxrflow.data.spelling import fold
-from cxrflow.data.splits.cohort import Cohort, first_reasons, single_findings, usable_labels
+from cxrflow.data.splits.cohort import Cohort, first_reasons
 from cxrflow.data.splits.links import Links, link_images
+from cxrflow.data.splits.mapping import targets_in
 from cxrflow.errors import CxrflowError
 from cxrflow.options import SplitConfig
 from cxrflow.store.directory import Store
@@ -22,7 +22,6 @@ from cxrflow.store.splits import read_split
 from cxrflow.tasks.task import Task
 
 SEEN, SEEN_COPY, SEEN_PATIENT = "trained on", "copy trained on", "patient trained on"
-IGNORED = "class mapped to nothing"
 
 DatasetImages = tuple[str | None, pa.Array]
 """Distinct image ids, after the name of the dataset that they came from if this store has it."""
@@ -89,11 +88,10 @@ def unseen_images(
     task: Task,
     mapping: Mapping[str, str],
     same_patients: bool,
+    protocol: SplitConfig,
 ) -> Unseen:
     """Leave out the ``seen`` images, their copies, patients and studies."""
     files = datasets.identified(store, datasets.read_dataset(store, dataset))
-    theirs = set(single_findings(files).unique().drop_null().to_pylist())
-    classes = _renamed_classes(theirs, task.classes, mapping)
     trained = ImageSet.of([])
     for origin, ids in seen:
         more = _files_of(store, origin, ids)
@@ -105,19 +103,17 @@ def unseen_images(
 
     links = _link(store, files + trained)
     rows = positions(files.ids, links.ids)
-    labels, unusable = usable_labels(files, links.pictures[rows])
-    labels = mapped(labels, classes.get)
+    targets, unusable = targets_in(task, files, links.pictures[rows], mapping, protocol)
     ties = [tied[rows] for tied in links.ties_to(trained.ids)]
     closest_first = dict(zip((SEEN, SEEN_COPY, SEEN_PATIENT), ties, strict=True))
-    reasons = first_reasons(files.ids, closest_first | unusable | {IGNORED: labels.is_null()})
+    reasons = first_reasons(files.ids, closest_first | unusable)
     kept, left_out = ~among(files.ids, reasons["image_id"]), counts(reasons["reason"])
     if not kept.any():
         listing = "; ".join(f"{count:,} {text}" for text, count in left_out.items())
         raise CxrflowError(
             f"No image of {dataset} is left to test on ({listing}). Use new, labelled data."
         )
-    targets = task.targets(labels.filter(kept))
-    return Unseen(files.ids.filter(kept), targets, links.groups()[rows[kept]], left_out)
+    return Unseen(files.ids.filter(kept), targets[kept], links.groups()[rows[kept]], left_out)
 
 
 def tied_to(store: Store, cohort: Cohort, protocol: SplitConfig, seen: pa.Array) -> np.ndarray:
@@ -166,24 +162,3 @@ def _link(store: Store, files: ImageSet) -> Links:
 def _named_patients(files: ImageSet) -> Values:
     patients = files["patient_id"]
     return patients.filter(pc.equal(patients, mapped(files["path"], well_known_patient)))
-
-
-def _renamed_classes(
-    theirs: set[str], ours: tuple[str, ...], mapping: Mapping[str, str]
-) -> dict[str, str | None]:
-    """The model's class for each of the dataset's; None for one that is mapped to nothing."""
-    known: dict[str, str | None] = {fold(name): name for name in ours} | {"": None}
-    renamed = {fold(old): fold(new) for old, new in mapping.items()}
-    for old, new in mapping.items():
-        if fold(old) not in map(fold, theirs) or fold(new) not in known:
-            raise CxrflowError(
-                f"--map {old}={new} does not fit. The dataset has {', '.join(sorted(theirs))}; "
-                f"the model has {', '.join(ours)}."
-            )
-    wanted = {name: renamed.get(fold(name), fold(name)) for name in sorted(theirs)}
-    if strangers := [name for name, target in wanted.items() if target not in known]:
-        raise CxrflowError(
-            f"The model has no class for {', '.join(strangers)}; it has {', '.join(ours)}. "
-            "Give --map THEIRS=OURS for each, or --map THEIRS= to leave one out."
-        )
-    return {name: known[target] for name, target in wanted.items()}

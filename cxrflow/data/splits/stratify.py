@@ -44,6 +44,7 @@ def draw_sides(
 ) -> np.ndarray:
     """A side (n,) for each image, so that side s holds about `shares[s]` of every class.
 
+    `labels` are class numbers (n,), or bool (n, classes) if an image can be in several classes.
     Images with a side in `placed` keep it and count towards the shares; a group must be placed
     wholly or not at all. Side `trains` gets every class, even if another then goes without.
     """
@@ -51,16 +52,17 @@ def draw_sides(
     free = sides == NO_SIDE
     if not free.any():
         return sides
-    totals = np.bincount(labels)
-    held = np.zeros((len(shares), len(totals)), np.int64)
-    np.add.at(held, (sides[~free], labels[~free]), 1)
+    members = labels if labels.ndim == 2 else labels[:, None] == np.arange(labels.max() + 1)
+    totals = members.sum(axis=0)
+    held = np.array([members[sides == side].sum(axis=0) for side in range(len(shares))])
 
     _, group, sizes = np.unique(groups[free], return_inverse=True, return_counts=True)
     group_tickets = np.full(len(sizes), np.iinfo(np.uint64).max, np.uint64)
     np.minimum.at(group_tickets, group, tickets[free])
     wishes = np.searchsorted(np.cumsum(shares)[:-1], lots(group_tickets, salt), side="right")
     tallies: list[_Tally] = [[] for _ in sizes]
-    cells, counts = np.unique(group * len(totals) + labels[free], return_counts=True)
+    rows, classes = members[free].nonzero()
+    cells, counts = np.unique(group[rows] * len(totals) + classes, return_counts=True)
     for cell, count in zip(cells.tolist(), counts.tolist(), strict=True):
         tallies[cell // len(totals)].append((cell % len(totals), count))
 

@@ -139,7 +139,7 @@ def _notes(inputs: EvaluationInput) -> list[str]:
             "Classes count equally: an image gets the class whose probability is the largest "
             "multiple of its share of the training images, which need not be the likeliest."
         )
-    if (point := model.operating_point) is not None:
+    for point in model.points:
         notes.append(
             f"{model.classes[point.label]} is called at a probability of {point.threshold:.3f} or "
             f"more, chosen on held-out training images for a sensitivity of {point.target:.0%}."
@@ -162,7 +162,7 @@ def _commands(job: Job, inputs: EvaluationInput, others: list[str]) -> list[str]
                 values = value if isinstance(value, tuple) else [value]
                 train += [flag] if value is True else [w for v in values for w in (flag, str(v))]
         commands.append([*train, "--name", model.base_name])
-    if (point := model.manifest.operating_point) is not None:
+    for point in model.manifest.points:
         label = inputs.model.classes[point.label]
         commands.append(
             ["threshold", model.base_name, "--class", label, "--sensitivity", str(point.target)]

@@ -10,6 +10,7 @@ from cxrflow.models.encoders import Codebook, Encoder, Logits
 from cxrflow.models.heads import AnyHead
 from cxrflow.models.parts import Fitted, Spec
 from cxrflow.nets.specs import Schedule, Tap
+from cxrflow.options import TaskName
 from cxrflow.tasks.task import Task
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$")]
@@ -71,13 +72,15 @@ class Recipe(Spec):
     """Members whose weighted scores are summed, and the rule that makes a label of the sums."""
 
     description: str = ""
+    task: TaskName | None = None
+    """What it learns unless an option says otherwise. By default, the labels decide."""
     schedules: dict[Name, Schedule] = {}
     networks: dict[Name, NetworkSpec] = Field(min_length=1)
     members: dict[Name, Member] = Field(min_length=1)
     decision: Literal["balanced", "argmax"] = "balanced"
     """With `balanced` each class counts equally: SVM and linear heads weight the classes, and the
     label has the largest ratio of probability to training prevalence. With `argmax` it has the
-    largest sum."""
+    largest sum. A multi-label model is always balanced."""
     start_from: str | None = None
     """A model whose fine-tuned networks, matched by name, give the starting weights."""
     validation_size: float | None = Field(None, gt=0, lt=1)

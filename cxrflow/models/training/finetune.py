@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 _PASSES_PER_EXAMPLE = 3  # forward, and backward for inputs and for weights
 _PASSES_WORTH_AN_ESTIMATE = 3_000
 
-Labelled = tuple[list[str], list[int]]
+Labelled = tuple[list[str], list[Any]]
+"""Image ids and their targets."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class FineTuningRun:
         from cxrflow.nets.devices import torch_threads
         from cxrflow.nets.training.loop import Examples, FineTuning
 
-        def examples(ids: list[str], labels: list[int]) -> Examples:
+        def examples(ids: list[str], labels: list[Any]) -> Examples:
             return Examples(pixels(self.size).rows(self.store, ids), np.array(labels))
 
         keep_freed_memory()

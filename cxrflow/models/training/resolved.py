@@ -1,6 +1,5 @@
 """A recipe bound to the weights it starts from, checked before any long work."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from cxrflow.models.manifest import Manifest
 from cxrflow.models.model import find_model
 from cxrflow.models.recipes.loading import load_recipe
 from cxrflow.models.recipes.spec import Recipe
+from cxrflow.options import ModelOptions, SplitConfig, given_for, split_config_of
 from cxrflow.store.models import check_model_name
 
 
@@ -25,14 +25,18 @@ class Request:
     recipe: Recipe
     recipe_name: str
     name: str | None
+    protocol: SplitConfig
 
     @classmethod
-    def checked(
-        cls, recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | None, name: str | None
-    ) -> "Request":
-        if name is not None:
-            check_model_name(name)
-        return cls(load_recipe(recipe, overrides), Path(recipe).stem, name)
+    def checked(cls, options: Mapping[str, Any]) -> "Request":
+        chosen, protocol = (
+            ModelOptions(**given_for(ModelOptions, options)),
+            split_config_of(options),
+        )
+        if chosen.name is not None:
+            check_model_name(chosen.name)
+        recipe = load_recipe(chosen.recipe, chosen.set)
+        return cls(recipe, Path(chosen.recipe).stem, chosen.name, protocol)
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class ResolvedRecipe:
     def settings(self) -> object:
         """All that decides the result. Weights count by their hash, not by where they lay."""
         unnamed = {"__all__": {"backbone", "weights", "size"}}
-        exclude: Any = {"description": True, "start_from": True, "networks": unnamed}
+        exclude: Any = {"description": True, "start_from": True, "task": True, "networks": unnamed}
         if not self.recipe.balanced:
             exclude["decision"] = True  # Format 1 had this rule alone, and keys without it.
         return self.recipe.model_dump(mode="json", exclude=exclude), self.bases, self.sizes

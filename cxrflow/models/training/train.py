@@ -11,7 +11,9 @@ import pyarrow as pa
 
 from cxrflow import __version__
 from cxrflow.data.datasets import read_dataset
+from cxrflow.data.images import ImageSet
 from cxrflow.data.ingest import Scan
+from cxrflow.data.splits.cohort import task_of
 from cxrflow.data.splits.given import PARTS
 from cxrflow.data.splits.planning import Fit
 from cxrflow.data.splits.saved import Split, make_split, try_split
@@ -23,7 +25,7 @@ from cxrflow.hashing import content_hash, fingerprint
 from cxrflow.imaging.formats import PREPROCESSING_VERSION
 from cxrflow.models.backbones import feature_shape
 from cxrflow.models.manifest import Manifest
-from cxrflow.models.model import Model, at_point, find_training
+from cxrflow.models.model import Model, at_points, find_training
 from cxrflow.models.parts import Fitted
 from cxrflow.models.publishing import publish
 from cxrflow.models.training.finetune import FineTuningRun, Labelled, fine_tune
@@ -50,27 +52,33 @@ class Trained:
     left_out: dict[str, int]
     without_patient: dict[str, int]
     """Images of each class whose patient is unknown, so that leakage is unchecked."""
+    findings_left_out: dict[str, str]
+    """Why each finding or class that the model lacks could not be learned or tested."""
+    operating_points: list[dict[str, Any]]
+    """The name's targets as fitted for this version, with the fields that ``threshold`` gives."""
     operating_point: dict[str, Any] | None
-    """The name's target as fitted for this version, with the fields that ``threshold`` gives."""
+    """The first of them."""
     threshold_error: str | None
     """Why the name's target could not be fitted, so that the name still means another version."""
 
 
-def preview(job: Job, resolved: ResolvedRecipe, protocol: SplitConfig, scan: Scan) -> list[Step]:
+def preview(job: Job, request: Request, resolved: ResolvedRecipe, scan: Scan) -> list[Step]:
     """Fail early if the dataset cannot be split; else, the sizes to cache from its decode."""
+    resolved, protocol = _for_task(scan.images, resolved, request.protocol)
     share = resolved.recipe.validation_share
     cohort = try_split(job.store, scan.dataset, scan.images, protocol, share)
     # When only some images will be trained on, caching all could cost far more than it saves.
-    capped = protocol.max_per_class or len(cohort.left_out) > len(cohort.ids) // 10
+    capped = (
+        protocol.max_per_class or protocol.where or len(cohort.left_out) > len(cohort.ids) // 10
+    )
     sizes = set() if capped else set(resolved.sizes.values()) - {KEPT_SIZE}
     return [pixels(size) for size in sorted(sizes)]
 
 
-def train(
-    job: Job, dataset: str, request: Request, resolved: ResolvedRecipe, protocol: SplitConfig
-) -> Trained:
-    store, share = job.store, resolved.recipe.validation_share
-    images = read_dataset(store, dataset)
+def train(job: Job, dataset: str, request: Request, resolved: ResolvedRecipe) -> Trained:
+    store, images = job.store, read_dataset(job.store, dataset)
+    resolved, protocol = _for_task(images, resolved, request.protocol)
+    share = resolved.recipe.validation_share
     split = make_split(store, dataset, images, protocol, share, resolved.inherited)
     key = fingerprint(
         dataset, resolved.settings(), split.name(), protocol.seed, PREPROCESSING_VERSION
@@ -80,7 +88,7 @@ def train(
         made = Model(store, manifest, request.recipe_name, job.run_id, key, dataset, trainings)
     else:
         # What was found may have another name's target.
-        made = replace(at_point(found, None), recipe_name=request.recipe_name, run_id=job.run_id)
+        made = replace(at_points(found, ()), recipe_name=request.recipe_name, run_id=job.run_id)
 
     name = request.name or re.sub(r"[^\w .+-]", "_", dataset).lstrip(" .+-")[:100] or "model"
     # A job beside this one may have published the same training first, and then its fit stands.
@@ -97,9 +105,21 @@ def train(
         reused=found is not None,
         left_out=split.left_out(),
         without_patient=split.without_patient(),
-        operating_point=model.manifest.named_point(),
+        findings_left_out=split.plan.dropped,
+        operating_points=(points := model.manifest.named_points()),
+        operating_point=next(iter(points), None),
         threshold_error=threshold_error,
     )
+
+
+def _for_task(
+    images: ImageSet, resolved: ResolvedRecipe, protocol: SplitConfig
+) -> tuple[ResolvedRecipe, SplitConfig]:
+    """Settle the task, which a model keeps in its protocol."""
+    changes: dict[str, Any] = {"task": None}
+    if task_of(images, protocol, resolved.recipe.task) == "multilabel":
+        protocol, changes["decision"] = replace(protocol, task="multilabel"), "balanced"
+    return replace(resolved, recipe=resolved.recipe.model_copy(update=changes)), protocol
 
 
 def _fit_model(
@@ -151,8 +171,9 @@ def _fit_model(
     split.save(job.store, model.split)
     for fit, outcome in zip(fits, outcomes, strict=True):
         key = {"fitting": model.fitting, "repeat": fit.repeat, "fold": fit.fold}
-        decided = outcome.fusion.decide(outcome.test)
-        save_test_predictions(job.store, key, split.ids(fit.test), *decided)
+        predicted, probabilities = outcome.fusion.decide(outcome.test)
+        labels = model.task.labels(predicted)
+        save_test_predictions(job.store, key, split.ids(fit.test), labels, probabilities)
     return model, [
         {"network": network, "repeat": fit.repeat, "fold": fit.fold, "training": training.key}
         for fit, of_fit in zip(fits, trainings, strict=True)

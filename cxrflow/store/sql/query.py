@@ -37,7 +37,7 @@ def in_duckdb(
     parameters: Sequence[object] = (),
     given: Mapping[str, pa.Table] | None = None,
 ) -> pa.Table:
-    """Run one SELECT on a connection that can reach the store's tables, those given, and no file."""
+    """Run one SELECT on a connection that reaches the store's tables, those given, and no file."""
     import duckdb
 
     from cxrflow.store.sql.views import Views

@@ -4,6 +4,7 @@ import pytest
 from cxrflow.data.images import ImageSet
 from cxrflow.data.splits import cohort as cohorts
 from cxrflow.errors import CxrflowError
+from cxrflow.options import SplitConfig
 
 
 def file(image, *findings):
@@ -19,7 +20,7 @@ def reasons(left_out):
 
 
 def select_cohort(files, copies, classes):
-    return cohorts.select_cohort(ImageSet.of(files), pairs(copies), classes)
+    return cohorts.select_cohort(ImageSet.of(files), pairs(copies), SplitConfig(classes=classes))
 
 
 def conflicting_copies(files, copies):

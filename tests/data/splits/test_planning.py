@@ -39,7 +39,9 @@ class Member:
 
 def select_cohort(members, copies, classes):
     pairs = pa.table({"image_id": [a for a, _ in copies], "copy_id": [b for _, b in copies]})
-    return cohorts.select_cohort(ImageSet.of(list(map(vars, members))), pairs, classes)
+    return cohorts.select_cohort(
+        ImageSet.of(list(map(vars, members))), pairs, SplitConfig(classes=classes)
+    )
 
 
 def plan_splits(cohort, protocol, saved, validation):

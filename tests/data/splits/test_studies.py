@@ -95,7 +95,7 @@ def test_outside_data_loses_seen_studies_and_is_resampled_by_study(ws, tmp_path)
     ws.ingest(tmp_path / "outside")
     model = ws.model("m@1")
     seen = [(model.dataset, model.saved_fit.seen().ids)]
-    unseen = unseen_images(ws.store, "outside", seen, model.manifest.task, {}, False)
+    unseen = unseen_images(ws.store, "outside", seen, model.manifest.task, {}, False, SplitConfig())
     assert unseen.left_out == {"patient trained on": 32}
     assert list(Counter(unseen.groups).values()) == [2] * 4
 
