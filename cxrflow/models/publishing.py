@@ -49,14 +49,8 @@ def set_threshold(
             points += [other for other in model.manifest.points if other.label != points[0].label]
     saved = _save(job, at_points(model, points), model.base_name)
     job.outcome.update(model=saved.name)
-    fitted = [
-        point
-        for point in saved.manifest.named_points()
-        if fold(point["label"]) == fold(label or "")
-    ]
-    return ThresholdResult(
-        saved.name, **vars(points[0]) | {"label": model.classes[points[0].label]}
-    )
+    chosen = (p for p in saved.manifest.named_points() if fold(p["label"]) == fold(label or ""))
+    return ThresholdResult(saved.name, **next(chosen, {}))
 
 
 def publish(job: Job, model: Model, name: str) -> tuple[Model, str | None]:
