@@ -8,6 +8,9 @@ import numpy as np
 
 from cxrflow.heads.calibration import fit_with_intercepts, probabilities
 from cxrflow.heads.checks import check_integers
+from cxrflow.heads.findings import UNKNOWN
+from cxrflow.heads.reading import Selection
+from cxrflow.rows import Rows
 
 DEFAULT_FOLDS = 5
 
@@ -32,6 +35,8 @@ def inner_folds(folds: Any, labels: np.ndarray, *, search: bool, seed: int = 0) 
         return np.unique(check_integers("folds", folds, len(labels)), return_inverse=True)[1]
     dealt = np.zeros(len(labels), np.int64)
     if search:
+        if labels.ndim == 2:
+            labels = np.unique(labels, axis=0, return_inverse=True)[1]
         # Dealing the rows out class by class also works for a class smaller than the fold count.
         shuffled = np.random.default_rng(seed).permutation(len(labels))
         by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
@@ -39,10 +44,31 @@ def inner_folds(folds: Any, labels: np.ndarray, *, search: bool, seed: int = 0) 
     return dealt
 
 
+def labelled_rows(
+    X: Rows, labels: np.ndarray, folds: np.ndarray
+) -> tuple[np.ndarray, Rows, np.ndarray, np.ndarray]:
+    """The numbers of the rows that have a known label, and those rows' X, labels and folds."""
+    rows = np.flatnonzero((labels != UNKNOWN).reshape(len(labels), -1).any(axis=1))
+    return rows, Selection(X, rows), labels[rows], np.unique(folds[rows], return_inverse=True)[1]
+
+
 def fold_sides(folds: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The training rows and the held-out rows of each fold."""
     for fold in np.unique(folds):
         yield np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
+
+
+def fold_targets(targets: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """Findings (n, folds * findings): a copy for each fold, in which its own rows are unknown."""
+    masked = [np.where(folds[:, None] == fold, UNKNOWN, targets) for fold in np.unique(folds)]
+    return np.hstack(masked)
+
+
+def own_fold(scores: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """Scores (candidates, folds * findings, n) -> those held out, (candidates, n, findings)."""
+    present, place = np.unique(folds, return_inverse=True)
+    by_fold = scores.reshape(len(scores), len(present), -1, len(folds))
+    return by_fold[:, place, :, np.arange(len(folds))].swapaxes(0, 1)
 
 
 def best_candidate(scores: np.ndarray, labels: np.ndarray, balanced: bool) -> int:

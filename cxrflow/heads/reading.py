@@ -20,6 +20,16 @@ def is_lazy(X: Any) -> bool:
     return hasattr(X, "shape") and not hasattr(X, "__array__") and not hasattr(X, "toarray")
 
 
+class Selection:
+    """Some ascending rows of X, read only as they are indexed."""
+
+    def __init__(self, X: Rows, rows: np.ndarray) -> None:
+        self._X, self._rows, self.shape = X, rows, (len(rows), *X.shape[1:])
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return self._X[self._rows[rows]]
+
+
 def spans(count: int, size: int = CHUNK_ROWS) -> Iterator[slice]:
     """Slices of at most `size` that cover 0 to `count`."""
     for start in range(0, count, size):

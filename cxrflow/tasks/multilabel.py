@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cxrflow.heads.findings import UNKNOWN
 from cxrflow.tasks.metrics import Metrics, class_metrics, mean_defined
 from cxrflow.tasks.operating_point import OperatingPoint
 from cxrflow.tasks.task import Labels, Task
@@ -14,7 +15,6 @@ from cxrflow.tasks.task import Labels, Task
 if TYPE_CHECKING:
     from torch import Tensor
 
-UNKNOWN = -1
 _EDGE = 1e-7
 
 

@@ -1,5 +1,6 @@
 """Classification by sparse and ridge codes over a dictionary of the training rows."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,7 +14,7 @@ from cxrflow.heads.checks import (
     check_indices,
     check_positive,
 )
-from cxrflow.heads.classifier import Classifier, leads
+from cxrflow.heads.classifier import Classifier
 from cxrflow.heads.coding.pursuit import Pursuit
 from cxrflow.heads.coding.ridge import (
     fit_class_matrix,
@@ -22,6 +23,7 @@ from cxrflow.heads.coding.ridge import (
     ridge_code,
     surplus_gradient,
 )
+from cxrflow.heads.findings import UNKNOWN, lift_targets, offsets
 from cxrflow.heads.folds import HeldOut, inner_folds
 from cxrflow.heads.lengths import unit_length
 from cxrflow.heads.reading import chunks, sample_rows, spans
@@ -37,7 +39,7 @@ class Codes:
 
     indices: np.ndarray  # int64 (n, sparsity), -1 in unused slots
     coefficients: np.ndarray  # float32 (n, sparsity)
-    class_sums: np.ndarray  # float32 (n, classes), of unit length
+    class_sums: np.ndarray  # float32 (n, classes), of unit length; or findings' scores
 
 
 class DictionaryClassifier(Classifier):
@@ -45,12 +47,19 @@ class DictionaryClassifier(Classifier):
 
     Atom i is training row i at unit length. A row gets two codes, which are added: a sparse one
     of at most `sparsity` atoms, and a dense one with the penalty `ridge`.
+
+    Given findings, (n, findings) of 1, 0 or -1 for unknown, they all share the codes. An atom votes
+    for a finding or against it, and abstains where it is unknown. `balanced` applies to findings
+    only, and calls each above its prevalence.
     """
 
-    def __init__(self, sparsity: int = 50, ridge: float = 0.01, device: str = "cpu") -> None:
+    def __init__(
+        self, sparsity: int = 50, ridge: float = 0.01, device: str = "cpu", balanced: bool = False
+    ) -> None:
         self.sparsity = sparsity
         self.ridge = ridge
         self.device = device
+        self.balanced = balanced
 
     def fit(self, X: Any, y: Any, folds: Any = None) -> Self:
         """Fit to rows (n, d), in memory or lazy. Given `folds` (n,), also fill `held_out_`."""
@@ -62,7 +71,11 @@ class DictionaryClassifier(Classifier):
         atoms = np.empty(X.shape, np.float32)
         for span, chunk in chunks(X):
             atoms[span] = unit_length(chunk.astype(np.float64))
-        self._fit_atoms(atoms, labels, len(self.classes_))
+        if self.multilabel_:
+            # No code picks a zero atom, and the others keep the numbers of their rows.
+            atoms[(labels == UNKNOWN).all(axis=1)] = 0
+            self.offsets_ = offsets(labels, self.balanced)
+        self._fit_atoms(atoms, labels)
         if folds.any():
             self.held_out_ = self._hold_out(folds)
         return self
@@ -89,22 +102,21 @@ class DictionaryClassifier(Classifier):
 
         The lead is that class's sum less the mean of the others', before the sums are scaled to
         unit length: after it, a clear winner is at its maximum, where a gradient says nothing.
+        A finding's lead is its sum of votes, before that is divided by the row's length.
         """
         X, own_atom = self._queries_and_atoms(X, own_atom)
-        classes = len(self.classes_)
-        targets = check_indices("targets", targets, len(X), classes)
-        factors = leads(classes)[targets]
+        factors = self._leads()[check_indices("targets", targets, len(X), len(self.classes_))]
         gradients = factors @ self.class_matrix_
         indices, _ = self._pursuit.code(X, self.sparsity, own_atom)
         for gradient, lead, chosen, own in zip(gradients, factors, indices, own_atom, strict=True):
             if own >= 0:
                 atom = self.atoms_[own]
-                excess = gradient @ atom - lead[self.atom_classes_[own]]
+                excess = gradient @ atom - self._votes[own] @ lead
                 gradient += excess * surplus_gradient(atom, self.whitener_)
             # Near a row the pursuit picks the same atoms, so its code is a linear fit to them.
             used = chosen[chosen >= 0]
             picked = self.atoms_[used].astype(np.float64)
-            gradient += np.linalg.solve(picked @ picked.T, lead[self.atom_classes_[used]]) @ picked
+            gradient += np.linalg.solve(picked @ picked.T, self._votes[used] @ lead) @ picked
         return gradients
 
     def to_arrays(self) -> dict[str, np.ndarray]:
@@ -114,21 +126,29 @@ class DictionaryClassifier(Classifier):
             "atom_classes": self.atom_classes_,
             "whitener": self.whitener_,
             "class_matrix": self.class_matrix_,
+            **({"offsets": self.offsets_} if self.multilabel_ else {}),
         }
 
     def from_arrays(self, arrays: Mapping[str, np.ndarray]) -> Self:
         self._restore_shared(arrays)
-        self.atoms_ = np.require(arrays["atoms"], None, ["C", "W"])
-        self.atom_classes_ = arrays["atom_classes"]
+        self._hold_atoms(np.require(arrays["atoms"], None, ["C", "W"]), arrays["atom_classes"])
         self.whitener_, self.class_matrix_ = arrays["whitener"], arrays["class_matrix"]
-        self._pursuit = Pursuit(self.atoms_, self.device)
+        if self.multilabel_:
+            self.offsets_ = arrays["offsets"]
         return self
 
-    def _fit_atoms(self, atoms: np.ndarray, labels: np.ndarray, classes: int) -> Self:
+    def _hold_atoms(self, atoms: np.ndarray, labels: np.ndarray) -> None:
         self._pursuit = Pursuit(atoms, self.device)
         self.atoms_, self.atom_classes_ = atoms, labels
+        # Each of the two codes estimates the whole lift, so their mean is taken.
+        self._votes = (
+            lift_targets(labels) / 2 if self.multilabel_ else np.eye(len(self.classes_))[labels]
+        )
+
+    def _fit_atoms(self, atoms: np.ndarray, labels: np.ndarray) -> Self:
+        self._hold_atoms(atoms, labels)
         self.whitener_ = fit_whitener(atoms, self.ridge)
-        self.class_matrix_ = fit_class_matrix(atoms, labels, classes, self.whitener_)
+        self.class_matrix_ = fit_class_matrix(atoms, self._votes, self.whitener_)
         return self
 
     def _queries_and_atoms(self, X: Any, own_atom: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -138,26 +158,29 @@ class DictionaryClassifier(Classifier):
     def _encode(self, X: np.ndarray, own_atom: np.ndarray) -> Codes:
         indices, coefficients = self._pursuit.code(X, self.sparsity, own_atom)
         sums = np.empty((len(X), len(self.class_matrix_)))
-        rows = np.arange(len(X))
         for span in spans(len(X)):
             shifted, surplus = leave_out(self.atoms_, self.whitener_, X[span], own_atom[span])
             sums[span] = shifted @ self.class_matrix_.T
-            sums[rows[span], self.atom_classes_[own_atom[span]]] -= surplus
-        # An index of -1 picks the last atom's class, and adds 0 to it.
-        np.add.at(sums, (rows[:, None], self.atom_classes_[indices]), coefficients)
-        return Codes(indices, coefficients, unit_length(sums))
+            sums[span] -= surplus[:, None] * self._votes[own_atom[span]]
+        # An index of -1 picks the last atom's votes, and multiplies them by 0.
+        for atom, coefficient in zip(indices.T, coefficients.T, strict=True):
+            sums += coefficient[:, None] * self._votes[atom]
+        if not self.multilabel_:
+            return Codes(indices, coefficients, unit_length(sums))
+        lengths = np.sqrt(np.einsum("nd,nd->n", X, X, dtype=np.float64))[:, None]
+        scores = sums / np.where(lengths > 0, lengths, 1) + self.offsets_
+        return Codes(indices, coefficients, scores.astype(np.float32))
 
     def _hold_out(self, folds: np.ndarray) -> HeldOut:
         """Class sums do not depend on a row's length, so the atoms stand in for their rows."""
-        classes = len(self.classes_)
         limit = max(_FEWEST_HELD_OUT_ROWS, _HELD_OUT_ROWS_TIMES_ATOMS // len(folds))
         rows = sample_rows(len(folds), limit)
-        scores = np.empty((len(rows), classes), np.float32)
+        scores = np.empty((len(rows), len(self.classes_)), np.float32)
         for fold in np.unique(folds[rows]):
             kept, held = folds != fold, folds[rows] == fold
             scores[held] = (
-                DictionaryClassifier(**self.get_params())
-                ._fit_atoms(self.atoms_[kept], self.atom_classes_[kept], classes)
+                copy.copy(self)
+                ._fit_atoms(self.atoms_[kept], self.atom_classes_[kept])
                 ._encode(self.atoms_[rows[held]], np.full(held.sum(), -1))
                 .class_sums
             )

@@ -29,11 +29,9 @@ def fit_whitener(atoms: np.ndarray, ridge: float) -> np.ndarray:
     )
 
 
-def fit_class_matrix(
-    atoms: np.ndarray, labels: np.ndarray, classes: int, whitener: np.ndarray
-) -> np.ndarray:
-    """W, float64 (classes, d), such that W y sums the code of y over the atoms of each class."""
-    sums = sum(np.eye(classes)[labels[span]].T @ atoms[span] for span in spans(len(atoms)))
+def fit_class_matrix(atoms: np.ndarray, votes: np.ndarray, whitener: np.ndarray) -> np.ndarray:
+    """W, float64 (classes, d), such that W y sums the atoms' `votes` (m, classes) by y's code."""
+    sums = sum(votes[span].T @ atoms[span] for span in spans(len(atoms)))
     return sums @ whitener.T @ whitener
 
 

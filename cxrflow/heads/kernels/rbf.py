@@ -33,6 +33,13 @@ class Scaling:
         centred /= self.scale
         return centred.astype(np.float32, copy=False)
 
+    def load(self, X: Rows) -> np.ndarray:
+        """All of X, scaled, with no second copy in memory."""
+        scaled = np.empty(X.shape, np.float32)
+        for span, chunk in chunks(X):
+            scaled[span] = self(chunk)
+        return scaled
+
 
 def fit_scaling(X: Rows, standardize: bool) -> Scaling:
     """Statistics from one pass over X.

@@ -1,15 +1,24 @@
 """A kernel classifier whose memory does not grow with the training set."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from tempfile import TemporaryFile
 from typing import Any, Self
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
-from scipy.linalg.blas import dsyrk
 
 from cxrflow.heads.checks import check_candidates, check_count
 from cxrflow.heads.classifier import Classifier
-from cxrflow.heads.folds import DEFAULT_FOLDS, HeldOut, best_candidate, inner_folds
+from cxrflow.heads.conjugate import FIT_TOLERANCE, SEARCH_TOLERANCE
+from cxrflow.heads.findings import UNKNOWN, best_ranking, offsets
+from cxrflow.heads.folds import DEFAULT_FOLDS, HeldOut, best_candidate, inner_folds, labelled_rows
+from cxrflow.heads.kernels.moments import (
+    UnknownRows,
+    accumulate,
+    solve_classes,
+    solve_findings,
+    total,
+)
 from cxrflow.heads.kernels.rbf import KernelExpansion, fit_scaling, kernel_width, rbf, self_kernel
 from cxrflow.heads.reading import chunks, read, sample_rows, spans
 
@@ -25,6 +34,10 @@ class StreamingKernelClassifier(Classifier):
     `ridge` is relative to the spread of the kernel, so that one grid suits any gamma, and
     `penalty_` is the absolute value chosen. With `balanced`, each class weighs the same, both in
     the fit and in that choice.
+
+    Given findings, (n, findings) of 1, 0 or -1 for unknown, it regresses the known labels of each
+    and chooses `ridge` by ROC AUC. Rows with an unknown label are kept in a temporary file during
+    the fit, at 4 bytes a landmark.
     """
 
     def __init__(
@@ -50,6 +63,7 @@ class StreamingKernelClassifier(Classifier):
         ridges = check_candidates("ridge", self.ridge)[::-1]  # the strongest wins a tie
         X, labels = self._training_set(X, y)
         folds = inner_folds(folds, labels, search=len(ridges) > 1, seed=self.seed) % DEFAULT_FOLDS
+        labelled, X, labels, folds = labelled_rows(X, labels, folds)
         gamma = kernel_width(self.gamma, self.gamma_per_dimension, X.shape[1])
         # A stream of its own, or the held-out sample would hold every landmark.
         chosen = sample_rows(len(labels), check_count("landmarks", self.landmarks), self.seed + 1)
@@ -60,35 +74,21 @@ class StreamingKernelClassifier(Classifier):
         typical = centre_kernel.mean(axis=0)
         penalties = [ridge * max(1 - typical.mean(), 1e-9) for ridge in ridges]
 
-        targets = 2 * np.eye(len(self.classes_)) - 1
-        counts = np.bincount(labels)
-        class_weights = counts.mean() / counts if self.balanced else np.ones(len(counts))
-        width = len(centres) + 1 + len(targets)
-        moments = [np.zeros((width, width), order="F") for _ in range(folds.max() + 1)]
-        rows = sample_rows(len(labels), HELD_OUT_ROWS)
-        sampled = np.empty((len(rows), len(centres)), np.float32)
-        for span, chunk in chunks(X):
-            features = rbf(scaling(chunk), centres, gamma)
-            features -= typical
-            own = labels[span]
-            _accumulate(moments, features, targets[own], class_weights[own], folds[span])
-            here = slice(*np.searchsorted(rows, [span.start, span.stop]))
-            sampled[here] = features[rows[here] - span.start]
-
-        best = len(penalties) // 2
-        if len(moments) > 1:
-            scores = _search(moments, centre_kernel, penalties, sampled, folds[rows])
-            best = best_candidate(scores, labels[rows], self.balanced)
-            self.held_out_ = HeldOut(rows, scores[best])
+        features = ((span, rbf(scaling(x), centres, gamma) - typical) for span, x in chunks(X))
+        regress = _regress_findings if self.multilabel_ else _regress_classes
+        best, solution, held = regress(
+            features, labels, folds, centre_kernel, penalties, self.balanced
+        )
+        self.held_out_ = held and HeldOut(labelled[held.rows], held.scores)
         self.penalty_ = float(penalties[best])
-        weights, intercepts = _solve(sum(moments[1:], moments[0]), centre_kernel, self.penalty_)
+        weights, intercepts = solution[:-1], solution[-1]
         self.expansion_ = KernelExpansion(
             scaling, gamma, centres, weights, intercepts - typical @ weights
         )
         return self
 
     def class_scores(self, X: Any) -> np.ndarray:
-        """Regression values, float32 (n, classes): near 1 for the row's class, else near -1."""
+        """float32 (n, classes): near 1 for the row's class, else near -1; or findings' scores."""
         X = self._queries(X)
         return self.expansion_(X).astype(np.float32)
 
@@ -106,49 +106,92 @@ class StreamingKernelClassifier(Classifier):
         return self
 
 
-def _accumulate(
-    moments: list[np.ndarray],
-    features: np.ndarray,
-    targets: np.ndarray,
-    weights: np.ndarray,
+def _regress_classes(
+    features: Iterator[tuple[slice, np.ndarray]],
+    labels: np.ndarray,
     folds: np.ndarray,
-) -> None:
-    """Add Z'WZ to the upper triangle of each fold's moments, where Z = [features, 1, targets]."""
-    joined = np.column_stack([features, np.ones(len(features)), targets])
-    joined *= np.sqrt(weights)[:, None]
-    for fold in np.unique(folds):
-        part = joined[folds == fold]
-        moments[fold] = dsyrk(1.0, part.T, beta=1.0, c=moments[fold], overwrite_c=True)
-
-
-def _solve(
-    moments: np.ndarray, centre_kernel: np.ndarray, penalty: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Weights (m, classes) and unpenalised intercepts (classes,) from summed moments."""
-    m = len(centre_kernel)
-    system = moments[: m + 1, : m + 1].copy(order="F")
-    system[:m, :m] += penalty * centre_kernel.T
-    # Repeated or dependent landmarks make the system singular; this is just above its rounding.
-    system[np.arange(m), np.arange(m)] += 1e-13 * np.trace(system[:m, :m]) + 1e-8 * penalty
-    factor = cho_factor(system, overwrite_a=True, check_finite=False)
-    solution = cho_solve(factor, moments[: m + 1, m + 1 :], check_finite=False)
-    return solution[:m], solution[m]
-
-
-def _search(
-    moments: list[np.ndarray],
     centre_kernel: np.ndarray,
     penalties: list[float],
-    features: np.ndarray,
+    balanced: bool,
+) -> tuple[int, np.ndarray, HeldOut | None]:
+    """The best penalty's position, its solution (m + 1, classes), and its held-out scores."""
+    counts = np.bincount(labels)
+    targets = 2 * np.eye(len(counts)) - 1
+    class_weights = counts.mean() / counts if balanced else np.ones(len(counts))
+    moments = _no_moments(len(centre_kernel) + 1 + len(targets), folds)
+    sample = _Sample(sample_rows(len(labels), HELD_OUT_ROWS), len(centre_kernel))
+    for span, chunk in features:
+        accumulate(moments, chunk, targets[labels[span]], class_weights[labels[span]], folds[span])
+        sample.keep(span, chunk)
+
+    def solutions(fold: int) -> list[np.ndarray]:
+        rest = total(moments, without=fold)
+        return [solve_classes(rest, centre_kernel, penalty) for penalty in penalties]
+
+    best, held_out = len(penalties) // 2, None
+    if folds.any():
+        scores = sample.scores(solutions, folds)
+        best = best_candidate(scores, labels[sample.rows], balanced)
+        held_out = HeldOut(sample.rows, scores[best])
+    return best, solve_classes(total(moments), centre_kernel, penalties[best]), held_out
+
+
+def _regress_findings(
+    features: Iterator[tuple[slice, np.ndarray]],
+    targets: np.ndarray,
     folds: np.ndarray,
-) -> np.ndarray:
-    """Out-of-fold scores (penalties, h, classes) of the rows with `features` (h, m)."""
-    classes = len(moments[0]) - len(centre_kernel) - 1
-    scores = np.empty((len(penalties), len(features), classes), np.float32)
-    for fold in np.unique(folds):
-        first, *others = moments[:fold] + moments[fold + 1 :]
-        rest, held = sum(others, first), features[folds == fold].astype(np.float64)
-        for candidate, penalty in enumerate(penalties):
-            weights, intercepts = _solve(rest, centre_kernel, penalty)
-            scores[candidate, folds == fold] = held @ weights + intercepts
-    return scores
+    centre_kernel: np.ndarray,
+    penalties: list[float],
+    balanced: bool,
+) -> tuple[int, np.ndarray, HeldOut | None]:
+    """As `_regress_classes`. A held-out fold costs passes over rows, so the sample takes few."""
+    shift = offsets(targets, balanced)
+    moments = _no_moments(len(centre_kernel) + 1 + 2 * len(shift), folds)
+    shuffled = np.random.default_rng(0).permutation(len(folds))
+    by_fold = shuffled[np.argsort(folds[shuffled], kind="stable")]
+    sample = _Sample(np.sort(by_fold[:HELD_OUT_ROWS]), len(centre_kernel))
+    with TemporaryFile() as file:
+        unknown = UnknownRows(file)
+        for span, chunk in features:
+            # The moments must hold exactly the values that the file later takes out of them.
+            chunk, own = chunk.astype(np.float32), targets[span]
+            sides = np.hstack([own == 1, own == 0])
+            accumulate(moments, chunk, sides, np.ones(len(own)), folds[span])
+            unknown.add(chunk, own == UNKNOWN, folds[span])
+            sample.keep(span, chunk)
+
+        solutions = partial(solve_findings, moments, centre_kernel, unknown)
+        best, held_out = len(penalties) // 2, None
+        if folds.any():
+            lifts = sample.scores(partial(solutions, penalties, SEARCH_TOLERANCE), folds)
+            best = best_ranking(lifts, targets[sample.rows])
+            held_out = HeldOut(sample.rows, (lifts[best] + shift).astype(np.float32))
+        [solution] = solutions([penalties[best]], FIT_TOLERANCE)
+    solution[-1] += shift
+    return best, np.ascontiguousarray(solution), held_out
+
+
+def _no_moments(width: int, folds: np.ndarray) -> list[np.ndarray]:
+    return [np.zeros((width, width), order="F") for _ in range(folds.max() + 1)]
+
+
+class _Sample:
+    """The features of some ascending rows, kept as they stream past, to be scored out of fold."""
+
+    def __init__(self, rows: np.ndarray, width: int) -> None:
+        self.rows, self._features = rows, np.empty((len(rows), width), np.float32)
+
+    def keep(self, span: slice, features: np.ndarray) -> None:
+        here = slice(*np.searchsorted(self.rows, [span.start, span.stop]))
+        self._features[here] = features[self.rows[here] - span.start]
+
+    def scores(
+        self, solutions: Callable[[int], Iterable[np.ndarray]], folds: np.ndarray
+    ) -> np.ndarray:
+        """float32 (penalties, rows, outputs), from the `solutions` that leave out each fold."""
+        own, parts = folds[self.rows], []
+        for fold in np.unique(own):
+            held = self._features[own == fold].astype(np.float64)
+            parts.append([held @ solution[:-1] + solution[-1] for solution in solutions(fold)])
+        scores = np.concatenate(parts, axis=1, dtype=np.float32)
+        return scores[:, np.argsort(np.argsort(own, kind="stable"))]

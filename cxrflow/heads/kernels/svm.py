@@ -9,12 +9,15 @@ import numpy as np
 
 from cxrflow.hardware import usable_cores
 from cxrflow.heads.checks import check_candidates, check_count, check_indices
-from cxrflow.heads.classifier import Classifier, leads
-from cxrflow.heads.folds import HeldOut, best_candidate, fold_sides, inner_folds
+from cxrflow.heads.classifier import Classifier
+from cxrflow.heads.conjugate import FIT_TOLERANCE
+from cxrflow.heads.findings import best_ranking, offsets
+from cxrflow.heads.folds import HeldOut, best_candidate, fold_sides, inner_folds, labelled_rows
+from cxrflow.heads.kernels.least_squares import RIDGES, fit_lifts, held_out_lifts, lowered_kernel
 from cxrflow.heads.kernels.pairwise import fit_pairs, fold_scores, mean_margins, pair_scores
 from cxrflow.heads.kernels.rbf import KernelExpansion, fit_scaling, kernel_width, self_kernel
 from cxrflow.heads.kernels.streaming import LANDMARKS, StreamingKernelClassifier
-from cxrflow.heads.reading import chunks, sample_rows
+from cxrflow.heads.reading import sample_rows
 from cxrflow.rows import Rows
 
 # Each fold needs its own copy of most of the searched kernel, so the search uses a sample.
@@ -31,6 +34,9 @@ class KernelSVM(Classifier):
     The kernel grows with the square of the rows. Above `streaming_above` of them, `streams_` is
     true and a `StreamingKernelClassifier` with `landmarks` centres does the work. Its loss is
     another, so it searches its own penalties in place of `C`, and `C_` is 1 over its choice.
+
+    Given findings, (n, findings) of 1, 0 or -1 for unknown, it fits a least-squares SVM to the
+    known labels of each, on one kernel. That too searches its own penalties, by ROC AUC.
     """
 
     def __init__(
@@ -69,16 +75,18 @@ class KernelSVM(Classifier):
             ).fit(X, labels, folds)
             self.expansion_, self.held_out_ = head.expansion_, head.held_out_
             self.C_ = 1 / head.penalty_
+        elif self.multilabel_:
+            self._fit_findings(X, labels, inner_folds(folds, labels, search=True, seed=self.seed))
         else:
             folds = inner_folds(folds, labels, search=len(candidates) > 1, seed=self.seed)
             self._fit_exact(X, labels, folds, candidates)
         return self
 
     def class_scores(self, X: Any) -> np.ndarray:
-        """Each class's worst margin against another, float32 (n, classes)."""
+        """Each class's worst margin against another, or findings' scores: float32 (n, classes)."""
         X = self._queries(X)
         values = self.expansion_(X)
-        if self.streams_:
+        if self._regresses:
             return values.astype(np.float32)
         return pair_scores(values, len(self.classes_))
 
@@ -87,10 +95,11 @@ class KernelSVM(Classifier):
 
         The lead is the mean margin over the other classes. The worst margin, which decides, looks
         at one rival alone, so its gradient tells as much about that rival as about the class.
+        A finding's lead is its score.
         """
         X, classes = self._queries(X), len(self.classes_)
         targets = check_indices("targets", targets, len(X), classes)
-        factors = leads(classes) if self.streams_ else mean_margins(classes)
+        factors = self._leads() if self._regresses else mean_margins(classes)
         return self.expansion_.gradients(X, factors[targets])
 
     def to_arrays(self) -> dict[str, np.ndarray]:
@@ -107,14 +116,38 @@ class KernelSVM(Classifier):
         self.C_, self.streams_ = float(arrays["C"][0]), bool(arrays["streams"][0])
         return self
 
+    @property
+    def _regresses(self) -> bool:
+        """Whether the expansion has an output for each class, and not for each pair."""
+        return self.streams_ or self.multilabel_
+
+    def _fit_findings(self, X: Rows, targets: np.ndarray, folds: np.ndarray) -> None:
+        labelled, X, targets, folds = labelled_rows(X, targets, folds)
+        gamma = kernel_width(self.gamma, self.gamma_per_dimension, X.shape[1])
+        scaling = fit_scaling(X, self.standardize)
+        scaled, shift = scaling.load(X), offsets(targets, self.balanced)
+        kernel, typical = lowered_kernel(scaled, gamma)
+        spread = max(1 - typical - float(kernel.mean(dtype=np.float64)), 1e-9)
+        penalties = [ridge * spread for ridge in RIDGES]
+
+        best = len(penalties) // 2
+        if folds.any():
+            lifts = held_out_lifts(kernel, targets, folds, penalties)
+            best = best_ranking(lifts, targets)
+            self.held_out_ = HeldOut(labelled, (lifts[best] + shift).astype(np.float32))
+        self.C_ = 1 / penalties[best]
+
+        [fitted], [intercepts] = fit_lifts(kernel, targets, [penalties[best]], FIT_TOLERANCE)
+        weights = fitted.T.astype(np.float64, order="C")
+        intercepts = intercepts[:, 0] + shift - typical * weights.sum(axis=0)
+        self.expansion_ = KernelExpansion(scaling, gamma, scaled, weights, intercepts)
+
     def _fit_exact(
         self, X: Rows, labels: np.ndarray, folds: np.ndarray, candidates: list[float]
     ) -> None:
         gamma = kernel_width(self.gamma, self.gamma_per_dimension, X.shape[1])
         scaling = fit_scaling(X, self.standardize)
-        scaled = np.empty(X.shape, np.float32)
-        for span, chunk in chunks(X):
-            scaled[span] = scaling(chunk)
+        scaled = scaling.load(X)
         kernel = self_kernel(scaled, gamma)
 
         self.C_ = candidates[len(candidates) // 2]

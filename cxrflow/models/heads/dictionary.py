@@ -40,11 +40,12 @@ class Dictionary(Head):
     def estimator(self, device: str, seed: int = 0, balanced: bool = False) -> Any:
         from cxrflow.heads import DictionaryClassifier
 
-        return DictionaryClassifier(**self.settings(), device=device)
+        return DictionaryClassifier(**self.settings(), device=device, balanced=balanced)
 
     def fit(self, worker: Worker, fitted: Fitted, data: TrainingSet) -> Atoms:
         folds = data.folds if data.wants_held_out else None
-        return Atoms(self.estimator(worker.device).fit(data.vectors, data.targets, folds), data.ids)
+        estimator = self.estimator(worker.device, data.seed, data.balanced)
+        return Atoms(estimator.fit(data.vectors, data.targets, folds), data.ids)
 
     def save(self, artifacts: Artifacts, fitted: Fitted, estimator: Atoms) -> Fitted:
         atoms = artifacts.put_json(estimator.ids.to_pylist())

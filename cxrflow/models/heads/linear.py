@@ -31,6 +31,19 @@ class _Logistic:
     held_out_: Any = None
 
     def fit(self, X: Rows, y: np.ndarray, folds: np.ndarray) -> Self:
+        return self._fit_findings(X, y, folds) if y.ndim == 2 else self._fit_classes(X, y, folds)
+
+    def _fit_findings(self, X: Rows, y: np.ndarray, folds: np.ndarray) -> Self:
+        from cxrflow.heads.logistic import fit_findings
+
+        weights, bias, self.held_out_ = fit_findings(
+            X, y, folds, self.candidates, self.balanced, _SEARCH_ROWS
+        )
+        return self.from_arrays(
+            {"weights": weights, "bias": bias, "multilabel": np.ones(1, np.uint8)}
+        )
+
+    def _fit_classes(self, X: Rows, y: np.ndarray, folds: np.ndarray) -> Self:
         from sklearn.preprocessing import StandardScaler
 
         from cxrflow.heads.folds import HeldOut, best_candidate, fold_sides
@@ -74,11 +87,12 @@ class _Logistic:
         return (X @ self._weights.T + self._bias).astype(np.float32)
 
     def lead_gradients(self, X: np.ndarray, classes: np.ndarray) -> np.ndarray:
-        return self._weights[classes] - self._weights.mean(axis=0)
+        rivals = 0 if "multilabel" in self._arrays else self._weights.mean(axis=0)
+        return self._weights[classes] - rivals
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        return {"weights": self._weights, "bias": self._bias}
+        return self._arrays
 
     def from_arrays(self, arrays: Mapping[str, np.ndarray]) -> Self:
-        self._weights, self._bias = arrays["weights"], arrays["bias"]
+        self._arrays, self._weights, self._bias = dict(arrays), arrays["weights"], arrays["bias"]
         return self
