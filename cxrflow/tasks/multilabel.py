@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cxrflow.heads.findings import UNKNOWN
-from cxrflow.tasks.metrics import Metrics, class_metrics, mean_defined
+from cxrflow.heads.findings import UNKNOWN, varies
+from cxrflow.tasks.metrics import Metrics, mean_defined, multi_label_metrics
 from cxrflow.tasks.operating_point import OperatingPoint
 from cxrflow.tasks.task import Labels, Task
 
@@ -149,16 +149,9 @@ class MultiLabel(Task):
         from sklearn.metrics import roc_auc_score
 
         positive, known = self.positives(truth), self.known(truth)
-        metrics = class_metrics(positive, self.positives(predicted), known, self.classes)
-        rows = list(metrics["per_class"].values())
-        ranked = [at for at, row in enumerate(rows) if row["images"] and (truth[:, at] == 0).any()]
-        return metrics | {
-            "accuracy": mean_defined(((truth == predicted) | ~known).all(axis=1).tolist()),
-            "balanced_accuracy": mean_defined(
-                (rows[at]["sensitivity"] + rows[at]["specificity"]) / 2 for at in ranked
-            ),
-            "roc_auc": mean_defined(
-                roc_auc_score(positive[known[:, at], at], probabilities[known[:, at], at])
-                for at in ranked
-            ),
-        }
+        areas = [
+            roc_auc_score(positive[known[:, at], at], probabilities[known[:, at], at])
+            for at in np.flatnonzero(varies(truth))
+        ]
+        metrics = multi_label_metrics(positive, self.positives(predicted), known, self.classes)
+        return metrics | {"roc_auc": mean_defined(areas)}

@@ -57,7 +57,8 @@ class UnknownRows:
             rows = np.flatnonzero(unknown.any(axis=1) & (folds == fold))
             for span in spans(len(rows), _ROWS_AT_ONCE):
                 self._blocks.append((fold, self._file.tell(), unknown[rows[span]].T))
-                self._file.write(np.pad(features[rows[span]], [(0, 0), (0, 1)], constant_values=1))
+                block = np.pad(features[rows[span]], [(0, 0), (0, 1)], constant_values=1)
+                self._file.write(block.data)
 
     def excess(self, solutions: np.ndarray, without: int | None) -> np.ndarray:
         """What each finding's unknown rows add to the moments' product with its solutions.
@@ -70,7 +71,7 @@ class UnknownRows:
             if fold != without:
                 stored = np.empty((unknown.shape[1], flat.shape[1]), np.float32)
                 self._file.seek(start)
-                self._file.readinto(stored)
+                self._file.readinto(stored.data)
                 rows = stored.astype(np.float64)
                 sums += (flat @ rows.T * np.tile(unknown, (len(solutions), 1))) @ rows
         return sums.reshape(solutions.shape)

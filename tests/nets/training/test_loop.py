@@ -237,6 +237,15 @@ def test_sigmoid_outputs_start_at_the_constant_with_the_least_loss(start, tmp_pa
     np.testing.assert_allclose(FINDINGS.probabilities(logits), [expected] * 6, rtol=1e-5)
 
 
+def test_a_single_finding_has_one_output(start, tmp_path):
+    train = planted(12)
+    train = Examples(train.pixels, train.targets[:, None].astype(np.int8))
+    schedule = Schedule((Phase(4, 0.02, "head", augment=False),), "adam", 4)
+    tuning = finish(start(schedule, train, task=MultiLabel(("square",)), stem_kernel=None))
+    logits = served_logits(tuning.weights(), tmp_path / "weights", train.pixels)
+    np.testing.assert_array_equal(logits > 0, train.targets)
+
+
 def test_an_unknown_label_has_no_loss_and_no_gradient():
     logits = torch.tensor([[2.0, -1.0, 50.0]], requires_grad=True)
     loss = FINDINGS.loss(logits, torch.tensor([[1, 0, UNKNOWN]], dtype=torch.int8), torch.ones(3))
