@@ -10,6 +10,7 @@ from cxrflow.data.splits.given import PARTS
 from cxrflow.data.splits.planning import inner_folds
 from cxrflow.data.splits.seen import SavedFit
 from cxrflow.errors import CxrflowError
+from cxrflow.evaluation.emphasis import emphasis
 from cxrflow.graph.step import Worker
 from cxrflow.models.fusion import Fusion
 from cxrflow.models.heads.head import TrainingSet
@@ -23,7 +24,8 @@ class Ablation:
     """``study`` is ``member``, ``network``, ``added`` or ``scales``.
 
     As networks are ``added``, ``error_reduction`` is the share of the previous row's mean
-    one-against-rest error that went, and ``gain`` is the rise in plain accuracy.
+    one-against-rest error that went, and ``gain`` is the rise in plain accuracy. With findings,
+    both are of the mean ROC AUC.
     """
 
     study: str
@@ -56,15 +58,18 @@ def ablate(stored: Model) -> list[Ablation]:
         rows += [Ablation("network", [network], measure([network])) for network in networks]
     for count in range(2, len(networks) + 1):
         before, after = measure(networks[: count - 1]), measure(networks[:count])
-        error, left = 1 - before["one_vs_rest_accuracy"], 1 - after["one_vs_rest_accuracy"]
-        reduction, gain = (
-            1 - left / error if error else None,
-            after["accuracy"] - before["accuracy"],
-        )
-        rows.append(Ablation("added", networks[:count], after, reduction, gain))
+        rows.append(Ablation("added", networks[:count], after, *_improvement(before, after)))
     for name in members:
         rows += _subsets(store, model, name, train, validation, test)
     return rows
+
+
+def _improvement(before: dict[str, Any], after: dict[str, Any]) -> tuple[float | None, ...]:
+    leading = emphasis(after)
+    if after[leading.gain] is None:
+        return None, None
+    error, left = 1 - before[leading.error], 1 - after[leading.error]
+    return 1 - left / error if error else None, after[leading.gain] - before[leading.gain]
 
 
 def _measure(

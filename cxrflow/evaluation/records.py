@@ -1,6 +1,6 @@
 """What an evaluation starts from, and what it gives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from cxrflow.data.ingest import IngestResult
@@ -15,13 +15,17 @@ Status = Literal["pass", "warn", "fail", "not_checked"]
 
 @dataclass(frozen=True)
 class Check:
-    """`figure` is a share of the test images for an overlap, balanced accuracy for a probe."""
+    """`figure` is a share of the test images for an overlap. For a probe it is balanced accuracy,
+    or with findings their mean ROC AUC."""
 
     check: str
     status: Status
     figure: float | None
     detail: str
     advice: str
+    per_class: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each finding, a probe's status, figure and interval, the `model`'s ROC AUC on the same
+    images, and the metadata `fields` that give it away."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 A head's gradient says how much each feature counts, and the network's maps say where each feature
 arose. Much of that is the same in every picture, above all in the corners, where a network sees
-its own padding. So the same weights are applied to training images of the other classes, and
+its own padding. So the same weights are applied to training images that lack the class, and
 their mean map is taken off.
 """
 

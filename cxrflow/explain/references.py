@@ -13,6 +13,7 @@ from cxrflow.explain.handle import ImageHandle
 from cxrflow.models.model import Model
 from cxrflow.store.datasets import read_headers
 from cxrflow.store.directory import Store
+from cxrflow.tasks.task import Task
 
 Pixels = Mapping[int, np.ndarray]
 """uint8 pixels by the length of their side."""
@@ -28,16 +29,13 @@ def references(
 ) -> tuple[list[Pixels], list[list[int]]]:
     """Reference images, and for each of ``images`` the positions of its own among them.
 
-    An image gets training images of the classes other than its label, from each in turn. Where
-    the store has none, as with an imported model, its other images stand in, and as a last
-    resort a blurred copy of the image.
+    An image gets training images that are known to lack its class. Where the store has none, as
+    with an imported model, its other images stand in, and as a last resort a blurred copy of the
+    image.
     """
     store, training = model.store, model.saved_fit.labelled("train")
-    positives = training.task.positives(training.targets)
-    # Ids are hashes, so their order is a fixed shuffle.
-    by_class = [np.flatnonzero(column)[:_TRIED].tolist() for column in positives.T]
-    rows = [row for row in chain(*zip_longest(*by_class)) if row is not None][:_TRIED]
-    in_turn = {training.rows["image_id"][row].as_py(): positives[row] for row in rows}
+    targets = training.targets
+    lacking = {c: training.ids.take(_lacking(training.task, targets, c)) for c in set(labels)}
 
     @cache
     def stored(image_id: str) -> Pixels | None:
@@ -54,13 +52,27 @@ def references(
     compared = []
     for number, (label, own_id) in enumerate(zip(labels, ids, strict=True)):
         chosen = (
-            usable((i for i in in_turn if not in_turn[i][label]), own_id)
+            usable(lacking[label].to_pylist(), own_id)
             or usable(_any_images(store), own_id)
             or {number: _blurred(images[number])}
         )
         found |= chosen
         compared.append([list(found).index(key) for key in chosen])
     return list(found.values()), compared
+
+
+def _lacking(task: Task, targets: np.ndarray, label: int) -> np.ndarray:
+    """The first rows that lack a class; if classes are exclusive, from each other one in turn.
+
+    Rows are in order of id, a fixed shuffle, so findings share most of their references.
+    """
+    positives = task.positives(targets)
+    lacks = task.known(targets)[:, label] & ~positives[:, label]
+    pools = [
+        np.flatnonzero(lacks & pool)[:_TRIED]
+        for pool in (positives.T if task.exclusive else [lacks])
+    ]
+    return np.array([row for row in chain(*zip_longest(*pools)) if row is not None][:_TRIED], int)
 
 
 def _any_images(store: Store) -> list[str]:

@@ -90,7 +90,7 @@ def multi_label_metrics(
     metrics = class_metrics(positive, predicted, known, classes)
     rows = metrics["per_class"].values()
     for row, unknown in zip(rows, (~known).sum(axis=0).tolist(), strict=True):
-        sides = row["sensitivity"], row["specificity"]
+        sides: list[Any] = [row["sensitivity"], row["specificity"]]
         row["balanced_accuracy"] = None if None in sides else fmean(sides)
         row["unknown"] = unknown
     right, labelled = (int(mask.sum()) for mask in exact_matches(positive, predicted, known))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 
 import numpy as np
 import pyarrow as pa
@@ -10,10 +11,12 @@ from cxrflow.data import datasets
 from cxrflow.data.splits.planning import inner_folds
 from cxrflow.data.splits.seen import SavedFit, copies_of, patients_of
 from cxrflow.errors import CxrflowError
-from cxrflow.evaluation.audit import checks
-from cxrflow.evaluation.audit.checks import LabelledImage, Sample
-from cxrflow.evaluation.audit.probes import blank_centre
+from cxrflow.evaluation.audit import checks, shortcuts
+from cxrflow.evaluation.audit.checks import LabelledImage
+from cxrflow.evaluation.audit.probes import Sample, blank_centre
+from cxrflow.evaluation.audit.shortcuts import ModelScore
 from cxrflow.evaluation.records import Check, EvaluationInput
+from cxrflow.evaluation.statistics.summary import summarise
 from cxrflow.graph import builtin
 from cxrflow.graph.compute import compute_all
 from cxrflow.graph.job import Job
@@ -26,8 +29,11 @@ from cxrflow.models.tested import Tested
 from cxrflow.nets.specs import Tap
 from cxrflow.store import step_tables
 from cxrflow.store.directory import Store
+from cxrflow.tasks.outcomes import Outcomes
+from cxrflow.tasks.task import Task
 
 _PROBE_TRAIN, _PROBE_TEST, _PROBE_FOLDS = 600, 400, 3
+_MANY_FINDINGS = 4  # above this, the sample is doubled
 _BORDER_SIDE = 112
 
 
@@ -35,11 +41,8 @@ def audit(job: Job, inputs: EvaluationInput) -> list[Check]:
     """On outside data the probes learn from that data, since its shortcuts are the question."""
     model, metadata, outside = inputs.model.manifest, inputs.metadata, inputs.outside
     tested, seen = inputs.tested.of_saved_fit(), inputs.model.saved_fit.seen()
-    outcomes = tested.outcomes
-    score = model.task.metrics(outcomes.truth, outcomes.predicted, outcomes.probabilities)[
-        "balanced_accuracy"
-    ]
-    ids, sample = _outside_sample(model, tested) if outside else _own_sample(model, tested, seen)
+    ids, sample, rows = _sample(model, tested, None if outside else seen)
+    score = _model_score(tested.outcomes, rows)
     overlaps = [
         _patient_overlap(job.store, inputs, seen, tested),
         _duplicate_overlap(job.store, seen.ids, pa.array(tested.ids)),
@@ -47,37 +50,49 @@ def audit(job: Job, inputs: EvaluationInput) -> list[Check]:
     return [
         *(_with_removed(check, tested.left_out) for check in overlaps),
         _border_only(job, model, metadata.paths(ids), sample, score),
-        checks.metadata_only(metadata.fields(ids), sample, score),
+        shortcuts.metadata_only(metadata.fields(ids), sample, score),
     ]
 
 
-def fair_sample(labels: np.ndarray, most: int) -> np.ndarray:
-    """Up to ``most`` rows, evenly over classes. Rows come in the order of their hashes."""
-    order = np.argsort(labels, kind="stable")
-    rank = np.empty(len(labels), int)
-    rank[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    return np.sort(np.argsort(rank, kind="stable")[:most])
+def fair_sample(task: Task, targets: np.ndarray, most: int) -> np.ndarray:
+    """Up to ``most`` labelled rows, evenly over strata. Rows come in the order of their hashes."""
+    labelled = np.flatnonzero(task.known(targets).any(axis=1))
+    strata = task.strata(targets[labelled])
+    order = np.argsort(strata, kind="stable")
+    rank = np.empty(len(strata), int)
+    rank[order] = np.arange(len(strata)) - np.searchsorted(strata[order], strata[order])
+    return labelled[np.sort(np.argsort(rank, kind="stable")[:most])]
 
 
-def _own_sample(model: Manifest, tested: Tested, seen: SavedFit) -> tuple[list[str], Sample]:
+def _sample(
+    model: Manifest, tested: Tested, seen: SavedFit | None
+) -> tuple[list[str], Sample, np.ndarray]:
+    """The probes' images, and the rows of ``tested`` among them. They learn from ``seen``."""
+    task, seed, outcomes = model.task, model.protocol.seed, tested.outcomes
+    scale = 1 if task.exclusive or len(task.classes) <= _MANY_FINDINGS else 2
+    rows = fair_sample(task, outcomes.truth, scale * (_PROBE_TEST + _PROBE_TRAIN * (seen is None)))
+    ids, labels, groups = [tested.ids[r] for r in rows], outcomes.truth[rows], outcomes.groups[rows]
+    if seen is None:
+        folds = inner_folds(task.strata(labels), groups, _PROBE_FOLDS, seed)
+        splits = [(np.flatnonzero(folds != k), np.flatnonzero(folds == k)) for k in set(folds)]
+        return ids, Sample(labels, groups, splits, seed), rows
     trained = seen.labelled("train", "validation")
-    labels, groups = trained.targets, trained.groups
-    train, test = fair_sample(labels, _PROBE_TRAIN), fair_sample(tested.outcomes.truth, _PROBE_TEST)
-    ids = trained.ids.take(train).to_pylist() + [tested.ids[row] for row in test]
-    return ids, Sample(
-        np.concatenate([labels[train], tested.outcomes.truth[test]]),
-        np.concatenate([groups[train], tested.outcomes.groups[test]]),
-        [(np.arange(len(train)), np.arange(len(train), len(ids)))],
-        model.protocol.seed,
+    train = fair_sample(task, trained.targets, scale * _PROBE_TRAIN)
+    sample = Sample(
+        np.concatenate([trained.targets[train], labels]),
+        np.concatenate([trained.groups[train], groups]),
+        [(np.arange(len(train)), len(train) + np.arange(len(rows)))],
+        seed,
     )
+    return trained.ids.take(train).to_pylist() + ids, sample, rows
 
 
-def _outside_sample(model: Manifest, tested: Tested) -> tuple[list[str], Sample]:
-    rows, seed = fair_sample(tested.outcomes.truth, _PROBE_TRAIN + _PROBE_TEST), model.protocol.seed
-    labels, groups = tested.outcomes.truth[rows], tested.outcomes.groups[rows]
-    folds = inner_folds(labels, groups, _PROBE_FOLDS, seed)
-    splits = [(np.flatnonzero(folds != k), np.flatnonzero(folds == k)) for k in np.unique(folds)]
-    return [tested.ids[row] for row in rows], Sample(labels, groups, splits, seed)
+def _model_score(outcomes: Outcomes, sampled: np.ndarray) -> ModelScore:
+    """A finding's ROC AUC depends on what else the images have, so it is that of the sample."""
+    if outcomes.task.exclusive:
+        return float(outcomes.counted()["balanced_accuracy"])
+    per_class = summarise(outcomes.take(sampled) if len(sampled) else outcomes)["per_class"]
+    return {name: row["roc_auc"] for name, row in per_class.items()}
 
 
 def _patient_overlap(
@@ -88,8 +103,10 @@ def _patient_overlap(
     )
 
     def labelled(ids: list[str], targets: np.ndarray) -> list[LabelledImage]:
-        pairs = zip(ids, seen.task.labels(targets).to_pylist(), strict=True)
-        return [LabelledImage(label, frozenset(patients.get(image, ()))) for image, label in pairs]
+        return [
+            LabelledImage(tuple(compress(seen.task.classes, has)), frozenset(patients.get(i, ())))
+            for i, has in zip(ids, seen.task.positives(targets).tolist(), strict=True)
+        ]
 
     trained = seen.labelled("train", "validation")
     check = checks.patient_overlap(
@@ -124,7 +141,9 @@ def _with_removed(check: Check, left_out: dict[str, int]) -> Check:
     )
 
 
-def _border_only(job: Job, model: Manifest, paths: pa.Table, sample: Sample, score: float) -> Check:
+def _border_only(
+    job: Job, model: Manifest, paths: pa.Table, sample: Sample, score: ModelScore
+) -> Check:
     """The probe looks through the model's own first network, so it needs no other weights."""
     weights, tap = model.fitted[model.lead].weights, Tap("statistics")
     network = model.recipe.networks[model.recipe.members[model.lead].network]
@@ -136,7 +155,7 @@ def _border_only(job: Job, model: Manifest, paths: pa.Table, sample: Sample, sco
         shape = feature_shape(job.store, weights, tap, side)
     step = builtin.features(weights, tap, side, shape, border(side))
     compute_all(job, paths, [step], "Auditing")
-    return checks.border_only(step.rows(job.store, paths["image_id"]).load(), sample, score)
+    return shortcuts.border_only(step.rows(job.store, paths["image_id"]).load(), sample, score)
 
 
 def border(size: int) -> Step:

@@ -1,6 +1,6 @@
 """Everything a report shows. The page is a pure function of one `Content`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
@@ -23,11 +23,12 @@ class Comparison:
 class ImageSample:
     """Up to a few hundred images, possibly none.
 
-    `pixels` is uint8 (m, 224, 224), `labels` (m,) indexes the classes and `features` is (m, d).
+    `pixels` is uint8 (m, 224, 224), and `features` is (m, d). `members` is bool (m, k): a
+    column for each class, and with findings a last one for the images that have none.
     """
 
     pixels: np.ndarray
-    labels: np.ndarray
+    members: np.ndarray
     features: np.ndarray
 
 
@@ -47,6 +48,14 @@ class Mistake:
 
 
 @dataclass(frozen=True)
+class Threshold:
+    """The probability at which a finding is called, and a few words on where it came from."""
+
+    value: float
+    reason: str
+
+
+@dataclass(frozen=True)
 class Content:
     """One evaluation of one model.
 
@@ -54,6 +63,7 @@ class Content:
     skipped. `by_column` maps column -> value -> metrics. A row of `curves` has network, repeat,
     fold, epoch, phase, loss, accuracy, validation_loss and validation_accuracy; a row of
     `ablations` has study, parts, metrics, error_reduction and gain. Rates are fractions of one.
+    `per` is what a row of `outcomes` stands for, and only findings have `thresholds`.
     """
 
     model: str
@@ -75,3 +85,5 @@ class Content:
     commands: list[str]
     recipe_json: str
     versions: dict[str, str]
+    per: str = "image"
+    thresholds: dict[str, Threshold] = field(default_factory=dict)

@@ -11,6 +11,7 @@ import numpy as np
 from cxrflow.evaluation.report import geometry
 from cxrflow.evaluation.report.charts import Axis, Chart, Series, bare_axis, number_axis, share_axis
 from cxrflow.evaluation.report.content import ImageSample
+from cxrflow.evaluation.report.findings import drawn
 from cxrflow.evaluation.statistics.calibration import forecasts
 from cxrflow.tasks.outcomes import Outcomes
 
@@ -65,22 +66,30 @@ class BoxPlot:
 
 
 def class_curves(outcomes: Outcomes) -> list[Panel]:
-    """ROC and precision-recall curves of each class that has positive and negative images."""
+    """ROC and precision-recall curves of each class that has positive and negative images.
+
+    A finding is called by a threshold alone, so its curves have a mark at its operating point.
+    """
     positive, _, known = outcomes.masks()
+    rates = list(outcomes.counted()["per_class"].values())
+    shown = sorted({*outcomes.rankable_classes()} & {*drawn(outcomes)})
     panels = []
-    for styles in _panel_styles(outcomes.rankable_classes(), outcomes.classes):
-        roc, precision = [_DIAGONAL], []
-        for index, style in styles.items():
-            rows = known[:, index]
-            ranking = positive[rows, index], outcomes.probabilities[rows, index]
-            roc.append(Series(geometry.roc_curve(*ranking), style))
-            precision.append(Series(geometry.precision_recall_curve(*ranking), style))
+    for styles in _panel_styles(shown, outcomes.classes):
         sensitivity = share_axis("Sensitivity")
-        charts = [
-            Chart("ROC", share_axis("False-positive rate"), sensitivity, roc),
-            Chart("Precision-recall", sensitivity, share_axis("Precision"), precision),
-        ]
-        panels.append(_panel(styles, outcomes.classes, charts))
+        roc = Chart("ROC", share_axis("False-positive rate"), sensitivity, [_DIAGONAL])
+        precision = Chart("Precision-recall", sensitivity, share_axis("Precision"))
+        for index, style in styles.items():
+            rows, rate = known[:, index], rates[index]
+            ranking = positive[rows, index], outcomes.probabilities[rows, index]
+            for chart, curve, axes in (
+                (roc, geometry.roc_curve, ("false_positive_rate", "sensitivity")),
+                (precision, geometry.precision_recall_curve, ("sensitivity", "precision")),
+            ):
+                chart.lines.append(Series(curve(*ranking), style))
+                point = [rate[name] for name in axes]
+                if not outcomes.task.exclusive and None not in point:
+                    chart.marks.append(Series(np.array([point]), style))
+        panels.append(_panel(styles, outcomes.classes, [roc, precision]))
     return panels
 
 
@@ -111,11 +120,11 @@ def feature_map(sample: ImageSample, classes: Sequence[str]) -> FeatureMap | Non
         return None
     x, y = bare_axis(points[:, 0]), bare_axis(points[:, 1])
     panels = []
-    for styles in _panel_styles(np.unique(sample.labels).tolist(), classes):
-        marks = [Series(points[sample.labels == index], style) for index, style in styles.items()]
+    for styles in _panel_styles(sampled_classes(sample), classes):
+        marks = [Series(points[sample.members[:, index]], style) for index, style in styles.items()]
         # The rarest class is drawn last, so that the others do not bury it.
         marks.sort(key=lambda series: -len(series.points))
-        others = Series(points[~np.isin(sample.labels, list(styles))], "others")
+        others = Series(points[~sample.members[:, list(styles)].any(axis=1)], "others")
         chart = Chart("PCA of the features", x, y, marks=marks, dots=[others])
         panels.append(_panel(styles, classes, [chart]))
     return FeatureMap(panels, kept)
@@ -133,8 +142,10 @@ def intensities(sample: ImageSample, classes: Sequence[str]) -> list[BoxPlot]:
         BoxPlot(
             number_axis(label, values.min(), values.max(), least_step=1),
             {
-                classes[index]: np.percentile(values[sample.labels == index], [0, 25, 50, 75, 100])
-                for index in np.unique(sample.labels)
+                classes[index]: np.percentile(
+                    values[sample.members[:, index]], [0, 25, 50, 75, 100]
+                )
+                for index in sampled_classes(sample)
             },
         )
         for label, values in (
@@ -142,6 +153,10 @@ def intensities(sample: ImageSample, classes: Sequence[str]) -> list[BoxPlot]:
             ("Contrast: standard deviation of grey", deviations),
         )
     ]
+
+
+def sampled_classes(sample: ImageSample) -> list[int]:
+    return np.flatnonzero(sample.members.any(axis=0)).tolist()
 
 
 def _panel_styles(shown: list[int], classes: Sequence[str]) -> list[dict[int, str]]:

@@ -11,7 +11,8 @@ from cxrflow.errors import CxrflowError
 from cxrflow.evaluation.ablate import ablate
 from cxrflow.evaluation.audit.run import fair_sample
 from cxrflow.evaluation.records import Evaluation, EvaluationInput
-from cxrflow.evaluation.report.content import Comparison, Content, ImageSample, Mistake
+from cxrflow.evaluation.report.content import Comparison, Content, ImageSample, Mistake, Threshold
+from cxrflow.evaluation.report.mistakes import worst_mistakes
 from cxrflow.evaluation.report.page import render
 from cxrflow.explain.handle import ImageHandle
 from cxrflow.explain.heat import heat_maps
@@ -19,6 +20,7 @@ from cxrflow.graph import builtin
 from cxrflow.graph.builtin import KEPT_SIZE
 from cxrflow.graph.job import Job
 from cxrflow.imaging.drawing import overlay
+from cxrflow.models.manifest import Manifest
 from cxrflow.options import SplitConfig
 from cxrflow.store.runs import now, run_arguments
 from cxrflow.store.sql.query import query
@@ -52,13 +54,15 @@ def write_report(job: Job, inputs: EvaluationInput, result: Evaluation) -> tuple
         commands=_commands(job, inputs, list(result.differences)),
         recipe_json=model.shareable().recipe.model_dump_json(indent=2, exclude_none=True),
         versions=model.versions,
+        thresholds={} if model.task.exclusive else _thresholds(model),
     )
     return render(content), sorted({*sampled, *mistaken})
 
 
 def _sample(job: Job, inputs: EvaluationInput) -> tuple[list[str], ImageSample]:
     tested = inputs.tested.of_saved_fit()
-    rows = fair_sample(tested.outcomes.truth, _SAMPLE)
+    task, truth = tested.outcomes.task, tested.outcomes.truth
+    rows = fair_sample(task, truth, _SAMPLE)
     ids, pixels = [tested.ids[row] for row in rows], builtin.pixels()
     stored = job.store[pixels.table].find(ids, ["image_id"])["image_id"].is_valid().to_pylist()
     if all(stored):
@@ -68,32 +72,31 @@ def _sample(job: Job, inputs: EvaluationInput) -> tuple[list[str], ImageSample]:
         rows, ids = rows[[image in found for image in ids]], list(found)
         pictures = np.array(list(found.values()), np.uint8).reshape(-1, KEPT_SIZE, KEPT_SIZE)
     features = inputs.model.manifest.vectors(inputs.model.manifest.lead).rows(job.store, ids).load()
-    return ids, ImageSample(pictures, tested.outcomes.truth[rows], features)
+    return ids, ImageSample(pictures, task.memberships(truth[rows]), features)
 
 
 def _mistakes(job: Job, inputs: EvaluationInput) -> tuple[list[str], list[Mistake]]:
-    tested, classes = inputs.tested.of_saved_fit(), inputs.model.classes
-    predicted, truth = tested.outcomes.predicted, tested.outcomes.truth
-    confidence = tested.outcomes.probabilities[np.arange(len(predicted)), predicted]
-    wrong = np.flatnonzero(predicted != truth)
+    tested = inputs.tested.of_saved_fit()
     sizes = {KEPT_SIZE, *(fitted.size for fitted in inputs.model.manifest.fitted.values())}
-    worst = wrong[np.argsort(-confidence[wrong], kind="stable")][:_MISTAKES]
-    found = {row: pixels for row in worst if (pixels := _pixels(job, tested.ids[row], sizes))}
+    worst = worst_mistakes(tested.outcomes, _MISTAKES)
+    found = {
+        wrong: pixels for wrong in worst if (pixels := _pixels(job, tested.ids[wrong.row], sizes))
+    }
     if not found:
         return [], []
     stacked = {size: np.stack([pixels[size] for pixels in found.values()]) for size in sizes}
-    ids, labels = [tested.ids[row] for row in found], predicted[list(found)].tolist()
+    ids, labels = [tested.ids[wrong.row] for wrong in found], [wrong.explained for wrong in found]
     heat = heat_maps(inputs.model, stacked, labels, job.execution.here(), ids)
     mistakes = [
         Mistake(
             pixels=picture,
             overlay=overlay(picture, warmth),
-            truth=classes[truth[row]],
-            predicted=classes[predicted[row]],
-            confidence=float(confidence[row]),
-            caption=_caption(inputs, tested.ids[row]),
+            truth=wrong.truth,
+            predicted=wrong.predicted,
+            confidence=wrong.confidence,
+            caption=_caption(inputs, image),
         )
-        for row, picture, warmth in zip(found, stacked[KEPT_SIZE], heat, strict=True)
+        for wrong, image, picture, warmth in zip(found, ids, stacked[KEPT_SIZE], heat, strict=True)
     ]
     return ids, mistakes
 
@@ -119,6 +122,15 @@ def _ablations(inputs: EvaluationInput) -> list[dict[str, object]]:
     return [asdict(row) for row in rows] if len(rows) > 1 else []
 
 
+def _thresholds(model: Manifest) -> dict[str, Threshold]:
+    found = [Threshold(0.5, "even odds")] * len(model.classes)
+    if model.balance is not None:
+        found = [Threshold(share, "training prevalence") for share in model.balance.prevalence]
+    for point in model.points:
+        found[point.label] = Threshold(point.threshold, f"for sensitivity {point.target:.0%}")
+    return dict(zip(model.classes, found, strict=True))
+
+
 def _notes(inputs: EvaluationInput) -> list[str]:
     model, notes = inputs.model.manifest, []
     if inputs.tested.left_out:
@@ -134,6 +146,8 @@ def _notes(inputs: EvaluationInput) -> list[str]:
         )
     if model.temperature is None:
         notes.append("The probabilities are uncalibrated: no images were held out for that.")
+    if not model.task.exclusive:
+        return notes  # Its rule has a table of its own.
     if model.balance is not None:
         notes.append(
             "Classes count equally: an image gets the class whose probability is the largest "

@@ -2,13 +2,16 @@
 
 import base64
 import io
+from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
-from cxrflow.evaluation.report import figures, wording
+from cxrflow.evaluation.emphasis import emphasis
+from cxrflow.evaluation.report import figures, findings, wording
 from cxrflow.evaluation.report.content import Content, ImageSample
 
 _ROW = 8
@@ -18,18 +21,34 @@ _FULL_SIZE_TILES = 32
 
 def render(content: Content) -> str:
     """The whole page. All text is escaped, and the groups in `outcomes` are never shown."""
-    classes, page = list(content.outcomes.classes), _templates().get_template("page.html")
+    outcomes, sample, classes = content.outcomes, content.sample, list(content.outcomes.classes)
+    drawn, pictured = findings.drawn(outcomes), classes
+    own: dict[str, Any] = {}
+    if exclusive := outcomes.task.exclusive:
+        own["reliability"] = figures.reliability(outcomes)
+    else:
+        own["counts"] = counts = findings.counts(outcomes)
+        own["forests"] = findings.forests(content.metrics, counts)
+        own["reliabilities"] = findings.reliabilities(outcomes, drawn)
+        pictured = [*(classes[at] for at in drawn), wording.NO_FINDING]
+        sample = replace(sample, members=sample.members[:, [*drawn, -1]])
+    positive, called, known = outcomes.masks()
+    page = _templates().get_template("page.html")
     return page.render(
+        own,
         report=content,
         metrics=content.metrics,
         classes=classes,
-        pooled=len(set(content.outcomes.fits.tolist())) > 1,
-        class_curves=figures.class_curves(content.outcomes),
-        reliability=figures.reliability(content.outcomes),
+        exclusive=exclusive,
+        leading=emphasis(content.metrics),
+        drawn=len(drawn),
+        wrong=int(((positive != called) & known).any(axis=1).sum()),
+        pooled=len(set(outcomes.fits.tolist())) > 1,
+        class_curves=figures.class_curves(outcomes),
         training=figures.training(content.curves),
-        feature_map=figures.feature_map(content.sample, classes),
-        intensities=figures.intensities(content.sample, classes),
-        contact_sheet=_contact_sheet(content.sample, classes),
+        feature_map=figures.feature_map(sample, pictured),
+        intensities=figures.intensities(sample, pictured),
+        contact_sheet=_contact_sheet(sample, pictured),
     )
 
 
@@ -54,10 +73,11 @@ def _data_uri(pixels: np.ndarray, reduce: int = 1) -> str:
 
 
 def _contact_sheet(sample: ImageSample, classes: list[str]) -> dict[str, list[str]]:
-    """The first few images of each class in the sample."""
+    """A few images of each class in the sample, by preference those with the fewest findings."""
+    order = np.argsort(sample.members.sum(axis=1), kind="stable")
     rows = {
-        classes[index]: np.flatnonzero(sample.labels == index)[:_ROW]
-        for index in np.unique(sample.labels)
+        classes[index]: order[sample.members[order, index]][:_ROW]
+        for index in figures.sampled_classes(sample)
     }
     reduce = 1 if sum(map(len, rows.values())) <= _FULL_SIZE_TILES else 2
     return {name: [_data_uri(sample.pixels[i], reduce) for i in row] for name, row in rows.items()}

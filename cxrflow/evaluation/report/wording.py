@@ -1,8 +1,10 @@
 """How numbers are formatted, and the display names of metrics, checks and studies."""
 
+import re
 from dataclasses import dataclass
 
 UNDEFINED = "\N{EN DASH}"
+NO_FINDING = "None of the findings"
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,23 @@ METRICS = {
     "log_loss": Term("Log loss", "Mean cross-entropy. Lower is better.", False),
 }
 
+FINDING_MEANINGS = {
+    "balanced_accuracy": "The mean of sensitivity and specificity.",
+    "accuracy": "Exact match: every known finding is right.",
+    "macro_f1": "The mean F1 over findings.",
+    "one_vs_rest_accuracy": "(TP + TN) / all. It is high for any rare finding.",
+    "calibration_error": "ECE over 10 bins of equal width. Lower is better.",
+    "log_loss": "Mean binary cross-entropy. Lower is better.",
+}
+
 CHECKS = {
     "patient_overlap": "Are any test patients also in training?",
     "duplicate_overlap": "Are any test images copies of training images?",
-    "border_only": "Does the border alone predict the class?",
-    "metadata_only": "Does the metadata alone predict the class?",
+    "border_only": "Does the border alone predict the label?",
+    "metadata_only": "Does the metadata alone predict the label?",
 }
+
+PROBES = {"border_only": "Border alone", "metadata_only": "Metadata alone"}
 
 STATUSES = {"fail": "Fail", "warn": "Warning", "not_checked": "Not checked", "pass": "Pass"}
 
@@ -70,5 +83,9 @@ def change(metric: str, value: float | None) -> str:
     return text.replace("-", "\N{MINUS SIGN}")
 
 
-def count(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+def plural(noun: str) -> str:
+    return noun + "es" if noun.endswith("s") else re.sub("y$", "ie", noun) + "s"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun if number == 1 else plural(noun)}"

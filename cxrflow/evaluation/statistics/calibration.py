@@ -51,7 +51,7 @@ def forecasts(outcomes: Outcomes) -> Iterator[Forecast]:
     """One of the predicted class, or one of the presence of each finding that is ever known."""
     positive, _, known = outcomes.masks()
     if outcomes.task.exclusive:
-        everyone = known.any(axis=1)
+        everyone = known[:, 0]
         yield Forecast(None, everyone, outcomes.probabilities, outcomes.truth, outcomes.predicted)
         return
     for at in np.flatnonzero(known.any(axis=0)):

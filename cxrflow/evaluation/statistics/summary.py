@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cxrflow.errors import CxrflowError
+from cxrflow.evaluation.emphasis import emphasis
 from cxrflow.evaluation.statistics import calibration
 from cxrflow.evaluation.statistics.areas import curve_areas
 from cxrflow.evaluation.statistics.bootstrap import Bootstrap, Statistic
@@ -18,7 +19,6 @@ from cxrflow.evaluation.statistics.intervals import (
 from cxrflow.tasks import metrics
 from cxrflow.tasks.metrics import MEANS, NEED_IMAGES, Metrics
 from cxrflow.tasks.outcomes import Outcomes
-from cxrflow.tasks.task import Task
 
 _AREAS = ("roc_auc", "pr_auc")
 _LOSSES = {"calibration_error": calibration.calibration_error, "log_loss": calibration.log_loss}
@@ -31,13 +31,6 @@ class _Estimates:
     overall: dict[str, Estimate | None]
     per_class: dict[str, dict[str, Estimate | None]]
     statistics: dict[str, Statistic]  # what the overall metrics are means of
-
-
-def headline(task: Task) -> tuple[str, ...]:
-    """The metrics that a model is first judged and compared by, the foremost first."""
-    if task.exclusive:
-        return "balanced_accuracy", "roc_auc", "accuracy", "macro_f1"
-    return "roc_auc", "pr_auc", "balanced_accuracy", "macro_f1"
 
 
 def summarise(outcomes: Outcomes, seed: int = 0) -> Metrics:
@@ -92,7 +85,7 @@ def difference(a: Outcomes, b: Outcomes, seed: int = 0) -> dict[str, Metrics]:
         estimate = paired_estimate(x, y, ours.value - theirs.value, disagreement)
         return {"difference": estimate.value, "interval": estimate.interval()}
 
-    differences = {name: gap(name) for name in headline(a.task)}
+    differences = {name: gap(name) for name in emphasis(first.counted).headline}
     for name in () if a.task.exclusive else _AREAS:
         differences[name]["per_class"] = {c: gap(name, at) for at, c in enumerate(a.classes)}
     return differences

@@ -1,22 +1,22 @@
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
+from sklearn.metrics import pairwise
 
 from cxrflow.errors import CxrflowError
 from cxrflow.evaluation.audit.checks import (
     LabelledImage,
-    border_only,
     duplicate_overlap,
-    metadata_only,
     patient_overlap,
 )
 from cxrflow.evaluation.audit.probes import Sample, blank_centre
+from cxrflow.evaluation.audit.shortcuts import border_only, metadata_only
 
 
 def subjects(label, *patients):
-    return [LabelledImage(label, frozenset(ids.split())) for ids in patients]
+    return [LabelledImage((label,), frozenset(ids.split())) for ids in patients]
 
 
 def sample_of(images, classes=(0, 1, 2), folds=4):
@@ -189,3 +189,56 @@ def test_no_usable_field_is_not_checked(names):
 def test_input_that_does_not_fit_is_refused(call):
     with pytest.raises(CxrflowError):
         call(sample_of(60))
+
+
+def findings_of(images, findings=3):
+    """Independent findings, with a fifth of the labels unknown, and a model's AUC for each."""
+    rng, sample = np.random.default_rng(1), sample_of(images, folds=2)
+    present = (rng.random((images, findings)) < 0.3)[sample.groups]
+    labels = np.where(rng.random(present.shape) < 0.2, -1, present)
+    return replace(sample, labels=labels), {f"f{at}": 0.9 for at in range(findings)}
+
+
+def test_each_finding_gets_its_own_verdict_from_one_kernel(monkeypatch):
+    sample, scores = findings_of(400)
+    features = features_of(replace(sample, labels=(sample.labels[:, 1] == 1).astype(int)), 1)
+    kernels = []
+    monkeypatch.setattr(
+        pairwise,
+        "rbf_kernel",
+        lambda *a, real=pairwise.rbf_kernel, **k: kernels.append(1) or real(*a, **k),
+    )
+    check = border_only(features, sample, scores)
+    assert [row["status"] for row in check.per_class.values()] == ["pass", "warn", "pass"]
+    assert (check.status, len(kernels)) == ("warn", 1)
+    assert "It predicts f1 (" in check.detail and "f0" not in check.detail
+    assert json.loads(json.dumps(asdict(check))) == asdict(check)
+
+
+def test_a_field_is_named_for_the_finding_that_it_gives_away():
+    sample, scores = findings_of(400)
+    # That a label is unknown is no finding, so the field that tells it is no shortcut.
+    fields = {
+        "view": (sample.labels[:, 2] == 1).tolist(),
+        "site": (sample.labels[:, 0] < 0).tolist(),
+    }
+    rows = metadata_only(fields, sample, scores).per_class
+    assert [(row["status"], row["fields"]) for row in rows.values()] == [
+        ("pass", []),
+        ("pass", []),
+        ("warn", ["view"]),
+    ]
+
+
+def test_many_findings_beside_a_weak_model_raise_no_warning_by_luck():
+    sample, scores = findings_of(200, findings=40)
+    features = np.random.default_rng(0).normal(size=(200, 20))
+    assert border_only(features, sample, dict.fromkeys(scores, 0.55)).status == "not_checked"
+
+
+def test_a_finding_that_cannot_be_probed_keeps_the_check_from_passing():
+    sample, scores = findings_of(400)
+    sample.labels[:, 0] = sample.labels[:, 0].clip(max=0)
+    check = metadata_only({"width": [256] * 400}, sample, scores)
+    assert (check.status, check.figure) == ("not_checked", pytest.approx(0.5))
+    assert check.detail.endswith("too small to tell for f0.")

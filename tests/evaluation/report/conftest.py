@@ -1,15 +1,22 @@
+import html
+import re
 from dataclasses import replace
 from datetime import UTC, datetime
 
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.special import expit, logit
 
 from cxrflow.data.phantoms import FINDINGS, draw_phantom
+from cxrflow.evaluation.audit.probes import Sample
+from cxrflow.evaluation.audit.shortcuts import metadata_only
 from cxrflow.evaluation.records import Check
-from cxrflow.evaluation.report.content import Comparison, Content, ImageSample, Mistake
-from cxrflow.evaluation.statistics.summary import summarise
+from cxrflow.evaluation.report.content import Comparison, Content, ImageSample, Mistake, Threshold
+from cxrflow.evaluation.report.page import render
+from cxrflow.evaluation.statistics.summary import by_value, difference, summarise
 from cxrflow.tasks.metrics import classification_metrics
+from cxrflow.tasks.multilabel import MultiLabel
 from cxrflow.tasks.outcomes import Outcomes
 from cxrflow.tasks.task import MultiClass
 
@@ -127,7 +134,11 @@ def evaluation(classes, images=300, fits=1, sampled=90, absent=None):
                 ("added", NETWORKS, -0.125, -0.01),
             ]
         ],
-        sample=ImageSample(pictures[np.arange(sampled) % len(pictures)], labels, features),
+        sample=ImageSample(
+            pictures[np.arange(sampled) % len(pictures)],
+            outcomes.task.memberships(labels),
+            features,
+        ),
         mistakes=[
             Mistake(
                 picture,
@@ -145,6 +156,74 @@ def evaluation(classes, images=300, fits=1, sampled=90, absent=None):
         recipe_json='{\n  "name": "augmented-ensemble"\n}',
         versions={"cxrflow": "0.1.0", "numpy": np.__version__},
     )
+
+
+def of_findings(content, names, images=900, absent=None):
+    """The same sections for a multi-label model, with findings from common to rare."""
+    rng, task = np.random.default_rng(0), MultiLabel(tuple(names))
+    prior, skill = np.geomspace(0.3, 0.02, len(names)), rng.uniform(0.4, 1.8, len(names))
+    present = (rng.random((images, len(names))) < prior) & (np.arange(len(names)) != absent)
+    truth = np.where(rng.random(present.shape) < 0.1, -1, present).astype(np.int8)
+    rows = np.arange(images)
+
+    def model(skill):
+        evidence = skill * (skill * (present - 0.5) + rng.normal(size=present.shape))
+        chances = expit(evidence + logit(prior))
+        called = task.decide(chances, (), prior.tolist())
+        return Outcomes(task, truth, called, chances, rows // 2, 0 * rows)
+
+    outcomes = model(skill)
+    metrics = summarise(outcomes)
+    views = np.where(present[:, 0] | (rows % 5 == 0), "AP", "PA").tolist()
+    sample = Sample(truth, rows // 2, [np.split(rows, 2)])
+    scores = {name: row["roc_auc"] for name, row in list(metrics["per_class"].items())[:4]}
+    members = task.memberships(truth[: len(content.sample.pixels)])
+    return replace(
+        content,
+        metrics=metrics,
+        outcomes=outcomes,
+        audit=[*content.audit[:2], metadata_only({"view": views}, sample, scores)],
+        by_column={"view": by_value(outcomes, views)},
+        comparisons=[Comparison("baseline@1", difference(outcomes, model(0.8)))],
+        ablations=[row | {"metrics": metrics} for row in content.ablations],
+        sample=replace(content.sample, members=members),
+        thresholds={
+            n: Threshold(p, "training prevalence") for n, p in zip(names, prior, strict=True)
+        },
+    )
+
+
+def text_of(content):
+    """The visible text of each section, in order."""
+    found = re.findall(r'<section id="(.*?)".*?>(.*?)</section>', render(content), re.DOTALL)
+    return {
+        name: " ".join(html.unescape(re.sub("<.*?>", " ", body)).split()) for name, body in found
+    }
+
+
+@pytest.fixture
+def sections():
+    return text_of
+
+
+@pytest.fixture(scope="session")
+def findings(typical):
+    return of_findings(typical, [name.replace("No Finding", "Mass") for name in FOURTEEN], absent=7)
+
+
+@pytest.fixture(scope="session")
+def one_finding(typical):
+    return of_findings(typical, ["Effusion"], images=200)
+
+
+@pytest.fixture(scope="session")
+def many_findings(typical):
+    return of_findings(typical, [f"sign {number}" for number in range(30)], images=200)
+
+
+@pytest.fixture(scope="session")
+def hostile_findings(hostile):
+    return of_findings(hostile, hostile.outcomes.classes, images=200)
 
 
 @pytest.fixture(scope="session")

@@ -89,7 +89,9 @@ def test_the_policy_stops_a_script_or_a_file_added_to_the_page(show, bare, tmp_p
     assert page.evaluate("window.ran") is None
 
 
-@pytest.mark.parametrize("name", ["typical", "crowded", "bare", "hostile"])
+@pytest.mark.parametrize(
+    "name", ["typical", "crowded", "bare", "hostile", "findings", "hostile_findings"]
+)
 def test_the_page_never_scrolls_sideways(show, request, name):
     page = show(request.getfixturevalue(name))
     for width in (1280, 768, 390):

@@ -49,7 +49,7 @@ def test_boxes_hold_the_quartiles_of_each_classs_brightness_and_contrast(typical
     for box_plot, measure in zip(
         figures.intensities(sample, classes), (np.mean, np.std), strict=True
     ):
-        values = measure(sample.pixels[sample.labels == 1], axis=(1, 2))
+        values = measure(sample.pixels[sample.members[:, 1]], axis=(1, 2))
         expected = np.percentile(values, [0, 25, 50, 75, 100])
         np.testing.assert_allclose(box_plot.boxes[classes[1]], expected)
 
@@ -57,12 +57,12 @@ def test_boxes_hold_the_quartiles_of_each_classs_brightness_and_contrast(typical
 def test_every_sampled_image_is_on_the_map_under_its_class(typical):
     (panel,) = figures.feature_map(typical.sample, typical.outcomes.classes).panels
     drawn = {series.style: len(series.points) for series in panel.charts[0].marks}
-    assert [drawn[s] for s in panel.styles.values()] == np.bincount(typical.sample.labels).tolist()
+    assert [drawn[s] for s in panel.styles.values()] == typical.sample.members.sum(axis=0).tolist()
 
 
 def test_features_that_cannot_span_a_plane_give_no_map(typical):
     sample, classes = typical.sample, typical.outcomes.classes
-    two = ImageSample(sample.pixels[:2], sample.labels[:2], sample.features[:2])
+    two = ImageSample(sample.pixels[:2], sample.members[:2], sample.features[:2])
     assert figures.feature_map(two, classes) is None
     for features in (np.ones_like(sample.features), sample.features[:, :0]):
         assert figures.feature_map(replace(sample, features=features), classes) is None

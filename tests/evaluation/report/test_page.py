@@ -1,4 +1,3 @@
-import html
 import re
 import subprocess
 import sys
@@ -11,33 +10,25 @@ from cxrflow.evaluation.report.page import render
 from cxrflow.evaluation.statistics.summary import summarise
 
 
-def sections(content):
-    """The visible text of each section, in order."""
-    found = re.findall(r'<section id="(.*?)".*?>(.*?)</section>', render(content), re.DOTALL)
-    return {
-        name: " ".join(html.unescape(re.sub("<.*?>", " ", body)).split()) for name, body in found
-    }
-
-
 def with_outcomes(content, **changes):
     outcomes = replace(content.outcomes, **changes)
     return replace(content, outcomes=outcomes, metrics=summarise(outcomes))
 
 
-def test_the_headline_and_the_audit_come_first(typical):
+def test_the_headline_and_the_audit_come_first(typical, sections):
     assert " ".join(sections(typical)) == (
         "headline audit confusion scores subgroups comparisons curves reliability training "
         "ablations map intensities contact-sheet mistakes reproduce"
     )
 
 
-def test_sections_with_nothing_to_show_are_left_out(bare):
+def test_sections_with_nothing_to_show_are_left_out(bare, sections):
     assert " ".join(sections(bare)) == (
         "headline confusion scores curves reliability mistakes reproduce"
     )
 
 
-def test_the_headline_has_the_score_its_interval_and_its_caveats(typical):
+def test_the_headline_has_the_score_its_interval_and_its_caveats(typical, sections):
     headline, metrics = sections(typical)["headline"], typical.metrics
     leading = "Balanced accuracy {:.1%} 95% CI {:.1%} to {:.1%} "
     leading += "ROC AUC {:.3f} 95% CI {:.3f} to {:.3f} Accuracy"
@@ -60,35 +51,35 @@ def test_the_headline_has_the_score_its_interval_and_its_caveats(typical):
         (["warn", "fail"], "Do not rely on this score"),
     ],
 )
-def test_the_worst_check_decides_the_verdict(bare, typical, statuses, verdict):
+def test_the_worst_check_decides_the_verdict(bare, typical, statuses, verdict, sections):
     audit = [replace(typical.audit[0], status=status) for status in statuses]
     assert verdict in sections(replace(bare, audit=audit))["headline"]
 
 
-def test_the_confusion_matrix_has_a_row_for_each_true_class(bare):
+def test_the_confusion_matrix_has_a_row_for_each_true_class(bare, sections):
     content = with_outcomes(
         bare, truth=np.repeat([0, 1], [30, 10]), predicted=np.repeat([0, 1], [24, 16])
     )
     assert "normal 1 24 80.0% 6 20.0% pneumonia 2 0 10 100.0%" in sections(content)["confusion"]
 
 
-def test_a_class_with_no_test_image_has_no_sensitivity(crowded):
+def test_a_class_with_no_test_image_has_no_sensitivity(crowded, sections):
     assert "Hernia 0 \N{EN DASH}" in sections(crowded)["scores"]
 
 
-def test_a_difference_is_clear_only_when_its_interval_leaves_out_zero(typical):
+def test_a_difference_is_clear_only_when_its_interval_leaves_out_zero(typical, sections):
     text = sections(typical)["comparisons"].replace("\N{MINUS SIGN}", "-")
     assert "Accuracy +3.1 +0.4 to +5.8 clearly higher" in text
     assert "ROC AUC -0.002 -0.011 to +0.008 no clear difference" in text
 
 
-def test_a_network_that_adds_errors_is_said_to(typical):
+def test_a_network_that_adds_errors_is_said_to(typical, sections):
     text = sections(typical)["ablations"]
     assert "25.0% less error" in text
     assert "12.5% more error" in text
 
 
-def test_no_mistakes_is_said_only_when_there_were_none(bare):
+def test_no_mistakes_is_said_only_when_there_were_none(bare, sections):
     wrong = (bare.outcomes.truth != bare.outcomes.predicted).sum()
     assert f"made {wrong} mistake" in sections(bare)["mistakes"]
     assert "no mistakes" in sections(with_outcomes(bare, predicted=bare.outcomes.truth))["mistakes"]
@@ -100,7 +91,7 @@ def test_a_mistake_without_a_heat_map_is_shown_alone(bare, typical):
     assert "heat map" not in page
 
 
-def test_a_test_of_one_class_and_one_patient_has_no_curves(bare):
+def test_a_test_of_one_class_and_one_patient_has_no_curves(bare, sections):
     content = with_outcomes(bare, truth=np.zeros(40, int), groups=np.zeros(40, int))
     assert "curves" not in sections(content)
     assert "ROC AUC \N{EN DASH} Undefined" in sections(content)["headline"]
