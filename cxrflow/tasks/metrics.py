@@ -104,7 +104,7 @@ def exact_matches(
     positive: np.ndarray, predicted: np.ndarray, known: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Accuracy's fraction, bool (n, 1): all known labels are right, and some label is known."""
-    labelled = known.any(axis=1, keepdims=True)
+    labelled = known.sum(axis=1, keepdims=True) > 0
     return labelled & ~((positive != predicted) & known).any(axis=1, keepdims=True), labelled
 
 
