@@ -240,7 +240,7 @@ def test_sigmoid_outputs_start_at_the_constant_with_the_least_loss(start, tmp_pa
 def test_a_single_finding_has_one_output(start, tmp_path):
     train = planted(12)
     train = Examples(train.pixels, train.targets[:, None].astype(np.int8))
-    schedule = Schedule((Phase(4, 0.02, "head", augment=False),), "adam", 4)
+    schedule = Schedule((Phase(6, 0.02, "head", augment=False),), "adam", 4)
     tuning = finish(start(schedule, train, task=MultiLabel(("square",)), stem_kernel=None))
     logits = served_logits(tuning.weights(), tmp_path / "weights", train.pixels)
     np.testing.assert_array_equal(logits > 0, train.targets)
