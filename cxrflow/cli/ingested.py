@@ -1,4 +1,4 @@
-"""The summary of an ingest: its files, labels, patients and copies."""
+"""The summary of an ingest (its files, labels, patients and copies), and the list of layouts."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -7,13 +7,14 @@ from cxrflow.cli.printing import Output, plural
 
 if TYPE_CHECKING:
     from cxrflow.data.ingest import IngestResult
+    from cxrflow.data.layouts.spec import LayoutInfo
 
 _EXAMPLES = 5
 
 
 def ingest(out: Output, result: "IngestResult") -> None:
     dataset(out, result)
-    if len(result.classes) > 1:
+    if len(result.classes) > 1 or result.findings:
         out.next("train", "--dataset", result.dataset)
     else:
         out.next("extract", "--dataset", result.dataset, "--backbone", "resnet50")
@@ -26,8 +27,17 @@ def dataset(out: Output, result: "IngestResult") -> None:
         f"{result.refused:,} refused, {result.skipped:,} skipped{removed}."
     )
     refusals(out, result.refusals)
-    if result.label_table is not None:
-        out.line(f"Labels come from {result.label_table}.")
+    if result.masks:
+        folders = ", ".join(list(result.masks)[:_EXAMPLES]) + ", ..." * (
+            len(result.masks) > _EXAMPLES
+        )
+        out.line(f"Skipped as masks: {plural(sum(result.masks.values()), 'file')} in {folders}.")
+    layout = f"the layout {result.layout}" if result.layout else None
+    if result.label_tables:
+        tables = ", ".join(result.label_tables)
+        out.line(f"Labels come from {tables}{f', read by {layout}' if layout else ''}.")
+    elif layout:
+        out.line(f"The files are read by {layout}.")
     if result.rows_without_file or result.files_without_row:
         out.line(
             f"{plural(result.rows_without_file, 'row')} without a file, "
@@ -43,18 +53,20 @@ def dataset(out: Output, result: "IngestResult") -> None:
                 for c in result.changes
             ],
         )
-    if result.classes:
+    if result.findings:
+        _findings(out, result)
+    elif result.classes:
         rows = [
             (name, n.images, f"{n.with_patient * 100 // n.images}%")
             for name, n in result.classes.items()
         ]
         out.table(["class", "images", "known patient"], rows)
-    if any(count.with_patient < count.images for count in result.classes.values()):
+    if result.without_patient:
         out.line("Leakage between training and test is unchecked for images with no known patient.")
     if result.unlabelled:
-        out.line(f"Unlabelled: {plural(result.unlabelled, 'image')}.")
-    if result.several_findings:
-        out.line(f"Images with several findings, so not trained on: {result.several_findings:,}.")
+        ways = " Labels can come from --labels, --label-pattern or --label."
+        has_none = not (result.classes or result.findings or result.label_tables)
+        out.line(f"Unlabelled: {plural(result.unlabelled, 'image')}.{ways * has_none}")
     if result.copies:
         out.line(f"Copies of another file, kept on its side of a split: {result.copies:,}.")
     if result.conflicting_copies:
@@ -65,6 +77,27 @@ def dataset(out: Output, result: "IngestResult") -> None:
             f"Dataset {other} shares {plural(count, 'patient id')}; "
             "they are not assumed to be the same people."
         )
+
+
+def _findings(out: Output, result: "IngestResult") -> None:
+    counts = {name: vars(count) for name, count in result.findings.items()}
+    values = [v for v in next(iter(counts.values())) if any(own[v] for own in counts.values())]
+    out.table(["finding", *values], [(n, *map(own.get, values)) for n, own in counts.items()])
+    if result.several_findings:
+        out.line(f"Images with several findings: {result.several_findings:,}.")
+    if result.without_patient:
+        out.line(f"Images with no known patient: {result.without_patient:,}.")
+
+
+def layouts(out: Output, listed: Sequence["LayoutInfo"]) -> None:
+    for layout in listed:
+        out.line(f"{layout.name}: {layout.description}")
+        for columns in layout.tables.values():
+            out.line(f"  a table with {', '.join(columns)}")
+        if layout.files:
+            out.line(f"  files named {layout.files}")
+    folder = listed[0].path.rpartition("/")[0]
+    out.line(f"\nTo write your own, copy a file from {folder} and give it as --layout FILE.")
 
 
 def _examples(out: Output, lines: Sequence[str], rest: str = "--json lists all") -> None:

@@ -46,7 +46,7 @@ def replace_entries(
     lost_patient = pc.and_(old["patient_id"].is_valid(), rows["patient_id"].is_null())
     disowned = old.filter(pc.or_(pc.not_equal(old["image_id"], ids), lost_patient))
     stored.remember(store, pa.concat_tables([leaving, disowned]), dataset)
-    changed = _differences(old, rows, ("image_id", "columns", *_ASSERTED)).any(axis=1)
+    changed = _differences(old, rows, ("image_id", "columns", "boxes", *_ASSERTED)).any(axis=1)
     rows, old = rows.filter(changed), old.filter(changed)
     stored.write_entries(store, dataset, rows, leaving["path"].to_pylist())
 

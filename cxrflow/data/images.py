@@ -14,7 +14,17 @@ Values: TypeAlias = pa.Array | pa.ChunkedArray
 SEPARATOR = "\0"
 """Joins an image's findings into one string. No file name or table cell holds it."""
 
-_TEXTS = ("path", "image_id", "error", "patient_id", "part", "columns", "issuer", "study_uid")
+_TEXTS = (
+    "path",
+    "image_id",
+    "error",
+    "patient_id",
+    "part",
+    "columns",
+    "boxes",
+    "issuer",
+    "study_uid",
+)
 STATEMENTS = ("findings", "negative", "uncertain", "blank")
 """The columns that list finding names: an image's positive ones, and those of each other value."""
 
@@ -28,7 +38,8 @@ class ImageSet:
     """A row for each file; identical files share an image id. What is unknown is null.
 
     ``error`` is why a file was refused, ``part`` its place in a split that came with the dataset,
-    ``columns`` its label table's other cells as JSON, and ``issuer`` that of ``patient_id``.
+    ``columns`` its label table's other cells and ``boxes`` its boxes, both as JSON, and ``issuer``
+    that of ``patient_id``.
 
     Where ``negative`` is null, the labels list what is present, and all else is absent. Otherwise
     they speak of each finding apart: ``blank`` ones have an empty cell, and the rest are unknown.

@@ -1,11 +1,12 @@
 """Work out whose image each file is."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 
+from cxrflow.data.layouts.spec import Layout, PatientRule, builtin_layouts
 from cxrflow.data.spelling import squeeze, tidy
-from cxrflow.errors import CxrflowError
 
 _PLACEHOLDER = re.compile(
     r"|anon(ymous|ymi[sz]ed)?(patient|id)?|unknown(patient|id)?|unk|none|null|nan?|nil|missing"
@@ -13,18 +14,6 @@ _PLACEHOLDER = re.compile(
     r"|patient(id)?|(dummy|placeholder|default|test|fake)(patient)?(id)?|(john|jane)doe|noname"
     r"|un(defined|specified|identified|available)|not(applicable|provided|given)"
     r"|empty|blank|hidden|masked|withheld|anonymi[sz]edpatientid"
-)
-
-# Each id is written as that dataset's own tables write it, where they have one.
-_KNOWN_NAMES = (
-    (re.compile(r"(?=\d{8}_\d{3}(?:\.|$))0{3,7}(\d+)"), "{}"),  # NIH ChestX-ray14
-    (re.compile(r"person(\d+)_"), "person{}"),  # Kermany, as on Kaggle
-    (re.compile(r"((?:NORMAL2-)?IM-\d+)-\d{4}"), "{}"),
-    (re.compile(r"(?:BACTERIA|VIRUS|NORMAL)-(\d+)-\d+"), "kermany-{}"),  # as on Mendeley
-)
-_KNOWN_PATHS = re.compile(
-    r"(patient\d{5})[/_]study\d+[/_]"  # CheXpert
-    r"|/p(\d{8})/s\d{8}/"  # MIMIC-CXR
 )
 
 
@@ -40,42 +29,33 @@ def header_patient(text: str | None) -> str | None:
 
 def well_known_patient(path: str) -> str | None:
     """The patient in a path from one of the public datasets."""
+    return _patient_in(path, *_builtin_rules())
+
+
+def named_patients(paths: Sequence[str], layout: Layout | None) -> list[str | None]:
+    """As `well_known_patient`, with the rules of a layout before those."""
+    in_name, in_path = _builtin_rules()
+    if layout is not None:
+        in_name, in_path = layout.patient_in_name + in_name, layout.patient_in_path + in_path
+    return [_patient_in(path, in_name, in_path) for path in paths]
+
+
+@functools.cache
+def _builtin_rules() -> tuple[list[PatientRule], list[PatientRule]]:
+    layouts = builtin_layouts().values()
+    in_name = [rule for layout in layouts for rule in layout.patient_in_name]
+    return in_name, [rule for layout in layouts for rule in layout.patient_in_path]
+
+
+def _patient_in(path: str, in_name: list[PatientRule], in_path: list[PatientRule]) -> str | None:
     name = path.rpartition("/")[2]
-    for pattern, form in _KNOWN_NAMES:
-        if found := pattern.match(name):
-            return form.format(found[1])
-    found = _KNOWN_PATHS.search(path)
-    return found and (found[1] or found[2])
-
-
-def compile_pattern(text: str) -> re.Pattern[str]:
-    """Check a --patient-pattern."""
-    try:
-        pattern = re.compile(text)
-    except re.error as error:
-        raise CxrflowError(
-            f"--patient-pattern '{text}' is not a regular expression: {error}. "
-            r"An example is '^(\d+)_'."
-        ) from None
-    if pattern.groups > 1 and "patient" not in pattern.groupindex:
-        raise CxrflowError(
-            f"--patient-pattern '{text}' has {pattern.groups} groups. "
-            "Keep one, or mark the id as (?P<patient>...)."
-        )
-    return pattern
-
-
-def pattern_patients(pattern: re.Pattern[str], paths: Sequence[str]) -> list[str | None]:
-    """The id that a pattern finds in each file's name or, if it fits no name, relative path."""
-    group = pattern.groupindex.get("patient", pattern.groups)
-    for texts in ([path.rpartition("/")[2] for path in paths], paths):
-        ids = [found and known_patient(found[group]) for found in map(pattern.search, texts)]
-        if any(ids) or not paths:
-            return ids
-    raise CxrflowError(
-        f"--patient-pattern '{pattern.pattern}' finds no id in any path, such as {paths[0]!r}. "
-        "Correct it or leave it out."
-    )
+    for rule in in_name:
+        if found := rule.pattern.match(name):
+            return rule.id.replace("{}", found[1] or "")
+    for rule in in_path:
+        if found := rule.pattern.search(path):
+            return rule.id.replace("{}", found[1] or "")
+    return None
 
 
 def reconcile(sources: Sequence[Sequence[str | None]]) -> list[str | None]:

@@ -38,7 +38,9 @@ def tidy(text: str) -> str:
 
 def fold(text: str) -> str:
     """A key that ignores case, spacing, Unicode form and a closing full stop."""
-    return " ".join(unicodedata.normalize("NFKC", tidy(text)).split()).rstrip(".").casefold()
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", tidy(text))
+    return " ".join(text.split()).rstrip(".").casefold()
 
 
 def squeeze(text: str) -> str:

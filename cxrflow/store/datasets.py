@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -55,7 +56,7 @@ def claim_dataset(store: Store, dataset: str, source: str) -> bool:
     return store[schemas.DATASETS].claim({"dataset": dataset, "source": source})["source"] == source
 
 
-def label_options(store: Store, dataset: str, source: str) -> dict[str, str]:
+def label_options(store: Store, dataset: str, source: str) -> dict[str, Any]:
     """Those of the source's last ingest."""
     row = store[schemas.SOURCES].row(dataset=dataset, source=source)
     return dict(json.loads(row["label_options"])) if row else {}
@@ -65,16 +66,17 @@ def save_source(
     store: Store,
     dataset: str,
     source: str,
-    options: Mapping[str, str],
+    options: Mapping[str, Any],
     columns: Sequence[str],
-    unmatched: Mapping[str, Sequence[str]],
+    unmatched: Mapping[str, pa.Array],
 ) -> None:
     """Keep a source's label options, its table's other columns, and what did not match, by kind."""
     key, table = {"dataset": dataset, "source": source}, store[schemas.UNMATCHED]
     row = {**key, "label_options": json.dumps(options), "columns": columns}
     store[schemas.SOURCES].upsert([row])
     table.delete(matching(**key))
-    table.insert([key | {"kind": k, "name": name} for k in unmatched for name in unmatched[k]])
+    kinds = [with_keys(pa.table({"name": unmatched[k]}), kind=k, **key) for k in unmatched]
+    table.insert(pa.concat_tables(kinds))
     table.tidy()
 
 

@@ -41,7 +41,8 @@ ENTRIES = table_spec(
     _texts("dataset", "path"),
     {"image_id": _TEXT, "findings": _TEXTS}
     | _texts("patient_id", "part", "columns")
-    | dict.fromkeys(["negative", "uncertain", "blank"], _TEXTS),
+    | dict.fromkeys(["negative", "uncertain", "blank"], _TEXTS)
+    | _texts("boxes"),
     index="path",
     references=(("image_id", "images"), ("dataset", "datasets")),
     if_dropped=_INGEST,

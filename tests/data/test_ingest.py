@@ -33,7 +33,7 @@ def test_an_id_is_the_hash_of_the_file(ws, folder):
 def test_an_unchanged_file_is_not_read_again(ws, folder):
     count = ws.ingest(folder).new
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("cxrflow.data.sources.files.file_row", None)  # Any read would now fail.
+        patch.setattr("cxrflow.data.sources.files._file_row", None)  # Any read would now fail.
         again = ws.ingest(folder)
     assert (again.new, again.known, again.changes) == (0, count, [])
 

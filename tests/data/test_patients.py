@@ -1,6 +1,7 @@
 import pytest
 
 from cxrflow.data import patients
+from cxrflow.data.labels.patterns import PathPattern
 from cxrflow.errors import CxrflowError
 
 
@@ -61,15 +62,16 @@ def test_real_ids_are_kept_as_written(text):
 )
 def test_a_pattern_reads_names_or_else_paths(pattern, ids):
     paths = ["no_finding/ann/P1_a.png", "no_finding/bob/b.png"]
-    assert patients.pattern_patients(patients.compile_pattern(pattern), paths) == ids
+    assert PathPattern.of("patient", pattern).find(paths) == ids
 
 
 @pytest.mark.parametrize(
-    ("pattern", "cause"), [("(", "not a regular"), ("(a)(b)", "2 groups"), ("z", "finds no id")]
+    ("pattern", "cause"),
+    [("(", "not a regular"), ("(a)(b)", "2 groups"), ("z", "finds no patient")],
 )
 def test_a_useless_pattern_is_an_error(pattern, cause):
     with pytest.raises(CxrflowError, match=f"--patient-pattern.*{cause}"):
-        patients.pattern_patients(patients.compile_pattern(pattern), ["a.png"])
+        PathPattern.of("patient", pattern).find(["a.png"])
 
 
 def test_a_lesser_source_takes_the_spelling_of_a_better_one():

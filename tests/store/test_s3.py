@@ -4,8 +4,8 @@ import pytest
 
 import cxrflow
 from cxrflow import CxrflowError, locations
+from cxrflow.data.sources.files import Source
 from cxrflow.data.sources.objects import find_objects
-from cxrflow.data.sources.walk import find_files
 from cxrflow.s3 import lance_options
 
 
@@ -16,8 +16,8 @@ def test_a_prefix_is_listed_like_its_folder(s3, tmp_path):
         (tmp_path / "tree" / name).write_bytes(b"x")
     s3.upload(tmp_path / "tree2", "tree2")
     remote, local = (
-        find_objects(s3.upload(tmp_path / "tree", "tree")),
-        find_files(tmp_path / "tree"),
+        Source.find(s3.upload(tmp_path / "tree", "tree")).listing,
+        Source.find(tmp_path / "tree").listing,
     )
     assert [p.removeprefix(remote.root) for p in remote.paths] == [
         p.removeprefix(local.root) for p in local.paths

@@ -8,13 +8,19 @@ from dataclasses import dataclass
 from cxrflow.data.spelling import Part, class_spellings, fold, part_named, squeeze
 
 # Folders named after what they store, such as NIH's images_001/images, say nothing of a class.
+# Nor do folds, batches, sites and dates, though classes may lie below them.
 _STORAGE = re.compile(
-    r"(images?|imgs?|files|data|dataset|dicoms?|dcm|pngs?|jpe?gs?|study|series)\d*"
+    r"((cxr|xray)?(images?|imgs?|dicoms?|dcm|pngs?|jpe?gs?)|cxrs?|files|data|dataset|study|series"
+    r"|k?folds?|splits?|batch(es)?)\d*"
+    r"|(cv|cvfold|part|chunk|shard|dis[ck]|site|cent(er|re)|hospital)\d{1,3}|fold[a-z]|\d+fold"
+    r"|(19|20)\d\d[01]\d[0-3]\d"
 )
-# From one patient's folder downwards there are no classes: CheXpert, MIMIC-CXR, DICOM media and
-# exports by UID.
+# From one patient's folder downwards there are no classes: CheXpert, MIMIC-CXR, DICOM media, BIDS,
+# TCIA, and exports by UID or hash.
 _RECORD = re.compile(
-    r"(patient|pat|subject|person)[ _-]?\d+|p\d{2,}|(s|pa|st|se)\d{5,}|\d+(\.\d+){4,}"
+    r"(patient|pat|pt|subject|subj|person|case|exam|visit|accession)[ _-]?\d+|p\d{2,}"
+    r"|(s|pa|st|se)\d{5,}|\d+(\.\d+){4,}|(sub|ses)-[a-z]*\d+|(?=.*\d)[0-9a-f][0-9a-f-]{11,}"
+    r"|\d\d-\d\d-\d{4}-.*-\d{5}|\d+\.\d{6}-.*"
 )
 
 

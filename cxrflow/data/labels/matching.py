@@ -1,31 +1,16 @@
 """Find the image file that each name in a table or list refers to."""
 
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from cxrflow.data.sources.names import EXTENSION
 from cxrflow.data.spelling import fold, part_named, tidy
 from cxrflow.errors import CxrflowError
 
-# Only these are cut from a name, since a DICOM UID has dots and no extension.
-_EXTENSIONS = frozenset(
-    {
-        "png",
-        "jpg",
-        "jpeg",
-        "jpe",
-        "jfif",
-        "tif",
-        "tiff",
-        "webp",
-        "bmp",
-        "dcm",
-        "dicom",
-        "dic",
-        "ima",
-    }
-)
+_EXTENSION = re.compile(EXTENSION)
 
 
 class FileIndex:
@@ -43,7 +28,7 @@ class FileIndex:
 
     def match(self, source: Path, names: Sequence[tuple[int, str]]) -> dict[int, list[int]]:
         """Map a file's position to those of the (line, name) pairs from `source` that mean it."""
-        wanted = [_normalise(name) for _, name in names]
+        wanted = [normalise(name) for _, name in names]
         keys = [_key(name) for name in wanted]
         found = [self._ending_in(key) for key in keys]
         self._add_moved(keys, found)
@@ -55,9 +40,8 @@ class FileIndex:
                 claims[files[0]].append((_distance(wanted[row], self._paths[files[0]]), row))
             elif files:
                 doubtful.append(row)
-        # Longer paths first: a file that they claim no longer makes a bare name ambiguous.
-        for row in sorted(doubtful, key=lambda row: -wanted[row].count("/")):
-            distance, files = self._nearest(wanted[row], found[row], claims)
+        for row in doubtful:
+            distance, files = self._nearest(wanted[row], found[row])
             if len(files) > 1:
                 line, name = names[row]
                 shown = ", ".join(self._paths[file] for file in files[:3])
@@ -107,17 +91,12 @@ class FileIndex:
                 if rest in by_key and not (root_part and part_named(cut) not in (None, root_part)):
                     found[row] = by_key[rest]
 
-    def _nearest(
-        self, name: str, files: list[int], claims: dict[int, list[tuple[int, int]]]
-    ) -> tuple[int, list[int]]:
+    def _nearest(self, name: str, files: list[int]) -> tuple[int, list[int]]:
         distances = [_distance(name, self._paths[file]) for file in files]
         least = min(distances)
         files = [file for file, distance in zip(files, distances, strict=True) if distance == least]
-        exact = [file for file in files if self._keys[file] == _key(name)]
-        # A bare name that is also a whole relative path counts as one if nothing else can want it.
-        if exact and ("/" in name or all(file in claims for file in files if file not in exact)):
-            return least, exact
-        return least, files
+        # A name that is a file's whole path below the root means that file.
+        return least, [file for file in files if self._keys[file] == _key(name)] or files
 
     def _check_zeros(
         self,
@@ -141,7 +120,7 @@ class FileIndex:
                 )
 
 
-def _normalise(name: str) -> str:
+def normalise(name: str) -> str:
     """A name with forward slashes, and without the dots and slashes that may lead it."""
     name = tidy(name).replace("\\", "/")
     if "/" in name:
@@ -153,7 +132,7 @@ def _normalise(name: str) -> str:
 
 def _stem(path: str) -> str:
     stem, dot, extension = path.rpartition(".")
-    return stem if dot and extension.lower() in _EXTENSIONS else path
+    return stem if _EXTENSION.fullmatch(dot + extension) else path
 
 
 def _key(path: str) -> str:

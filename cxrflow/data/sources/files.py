@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cxrflow import locations
-from cxrflow.data.images import ImageSet, among, look_up, mapped
+from cxrflow.data.images import ImageSet, among, counts, look_up, mapped
 from cxrflow.data.patients import well_known_patient
+from cxrflow.data.sources.masks import find_masks
+from cxrflow.data.sources.names import folders_of, names_of
 from cxrflow.data.sources.walk import Listing, find_files
 from cxrflow.errors import CxrflowError
 from cxrflow.graph.job import Job
@@ -36,6 +38,8 @@ class Source:
 
     path: str
     listing: Listing
+    masks: dict[str, int]
+    """How many of the skipped files are masks, by the name of their folder."""
 
     @classmethod
     def find(cls, source: locations.Location) -> "Source":
@@ -47,12 +51,22 @@ class Source:
             single = listing.root != place
         else:
             listing, single = find_files(Path(place)), Path(place).is_file()
-        found = cls(listing.paths[0] if single and len(listing.files) else listing.root, listing)
+        is_mask = find_masks(listing.root, listing.files)
+        masks = counts(names_of(folders_of(listing.files["path"].filter(is_mask))))
+        skipped = listing.skipped + int(is_mask.sum())
+        listing = replace(listing, files=listing.files.filter(~is_mask), skipped=skipped)
+        path = listing.paths[0] if single and len(listing.files) else listing.root
+        found = cls(path, listing, masks)
         if not len(listing.files) and not listing.unreadable:
             raise found.has_no_images()
         return found
 
     def has_no_images(self) -> CxrflowError:
+        if self.masks:
+            return CxrflowError(
+                f"There are only masks in {self.path}, in {', '.join(list(self.masks)[:3])}. Give "
+                "the folder of radiographs or, to take masks as images, their own folder."
+            )
         return CxrflowError(
             f"There are no images in {self.path}. Give a folder that holds PNG, JPEG, TIFF, WebP, "
             "BMP or DICOM files; unpack archives first."

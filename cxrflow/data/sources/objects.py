@@ -17,20 +17,11 @@ def find_objects(source: str) -> Listing:
 
     paths = [entry["uri"][len(root) + 1 :].split("/") for entry in found]
     stores = {tuple(path[:-1]) for path in paths if path[-1] == STORE_MARKER}
-    beside_images = {
-        tuple(path[:depth])
-        for path in paths
-        for depth, name in enumerate(path[:-1])
-        if name.lower() == "images"
-    }
     kept, skipped = [], 0
     for entry, path in zip(found, paths, strict=True):
         if any(tuple(path[:depth]) in stores for depth in range(len(path))):
             continue
-        if any(name.startswith(".") or name in CLUTTER for name in path) or any(
-            name.lower() == "masks" and tuple(path[:depth]) in beside_images
-            for depth, name in enumerate(path[:-1])
-        ):
+        if any(name.startswith(".") or name in CLUTTER for name in path):
             skipped += 1
         else:
             kept.append((entry["uri"], entry["Size"], int(fingerprint(entry["ETag"])[:15], 16)))

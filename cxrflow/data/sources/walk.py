@@ -117,11 +117,8 @@ class _Walk:
                     folders.append((entry, _identify(status)))
                 else:
                     self.skipped += 1
-        has_images = any(entry.name.lower() == "images" for entry, _ in folders)
         for entry, identity in folders:
-            if has_images and entry.name.lower() == "masks":
-                self._skip(entry)
-            elif identity not in ancestors:
+            if identity not in ancestors:
                 self._waiting.append((entry.path, ancestors | {identity}))
 
     def _skip(self, entry: os.DirEntry[str]) -> None:

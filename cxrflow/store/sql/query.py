@@ -15,7 +15,7 @@ from cxrflow.store.step_tables import STEP_TABLE
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-_SEALED: dict[str, str | bool | int | float | list[str]] = {
+SEALED: dict[str, str | bool | int | float | list[str]] = {
     "enable_external_access": False,
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
@@ -77,7 +77,7 @@ def _connection() -> Iterator["DuckDBPyConnection"]:
     try:
         database = _idle.pop()
     except IndexError:
-        database = duckdb.connect(config=_SEALED)
+        database = duckdb.connect(config=SEALED)
     with database.cursor() as connection:
         connection.execute("attach ':memory:' as raw")
         yield connection

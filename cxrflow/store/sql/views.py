@@ -1,5 +1,6 @@
 """The SQL views, defined over Lance tables that DuckDB scans in place."""
 
+import json
 from collections.abc import Callable
 
 import duckdb
@@ -13,6 +14,11 @@ from cxrflow.store.sql.unions import UnionView
 from cxrflow.store.tables.spec import TableSpec
 
 _LABEL_COLUMNS = ("dataset", "image_id", "label", "patient_id", "path", "findings", "part")
+_BOX = (
+    dict.fromkeys(["finding", "reader"], "varchar")
+    | dict.fromkeys(["x", "y", "width", "height"], "double")
+    | dict.fromkeys(["grid_width", "grid_height"], "bigint")
+)
 
 
 def _text(value: str) -> str:
@@ -34,6 +40,7 @@ class Views:
             "datasets": self._datasets,
             "labels": self._labels,
             "findings": self._findings,
+            "boxes": self._boxes,
             "patients": self._patients,
             "unmatched": lambda: f"from {self._scan(schemas.UNMATCHED)}",
             "copies": self._copies,
@@ -140,6 +147,19 @@ class Views:
                 from entries left join listed using (dataset))
             select distinct dataset, image_id, unnest(names) as finding, value
             from stated unpivot (names for value in (positive, negative, uncertain))"""
+
+    def _boxes(self) -> str:
+        # A box with no grid is in the pixels of the original DICOM file, which a copy may not have.
+        grids = ", ".join(
+            f"coalesce(grid_{side}, case when format = 'DICOM' then i.{side} end) as grid_{side}"
+            for side in ("width", "height")
+        )
+        return f"""
+            select dataset, b.image_id, path, finding, x, y, b.width, b.height, {grids}, reader
+            from (select dataset, image_id, path,
+                      unnest(from_json(boxes, {_text(json.dumps([_BOX]))}), recursive := true)
+                  from {self._scan(schemas.ENTRIES)} where boxes is not null) b
+            left join {self._scan(schemas.IMAGES)} i using (image_id)"""
 
     def _patients(self) -> str:
         return f"""

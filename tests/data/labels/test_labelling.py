@@ -35,7 +35,8 @@ def labeller(tmp_path):
         for name in {"table", "train_list", "test_list"} & options.keys():
             (tmp_path / name).write_text(options[name], encoding="utf-8")
             options[name] = tmp_path / name
-        return Labeller(LabelOptions(**options))
+        tables = [options.pop("table")] if "table" in options else []
+        return Labeller(LabelOptions(tables, **options))
 
     return build
 
@@ -140,7 +141,7 @@ def test_one_column_of_a_wide_table_can_be_the_label(label):
         ({"table": "file,label,finding\n1,A,B"}, "'label', 'finding'.*--label-column"),
         ({"table": "file,path,label\n1,1,A"}, "'file', 'path'.*--path-column"),
         ({"table": "file,label,label\n1,A,B"}, "Rename"),
-        ({"table": "1.png,A\n2.png,B"}, "--path-column, or add a header"),
+        ({"table": "a1,A\na2,B"}, "--path-column, or add a header"),
         ({"table": "file,label\n,A"}, "'file' is empty"),
         ({"table": "file,label\n1,A", "patient_column": "who"}, "no column 'who'.*'file', 'label'"),
         ({"table": "file,label,split\n1,A,test\n2,A,tran"}, "line 3: 'tran'.*--split-column"),
@@ -158,11 +159,12 @@ def test_faulty_options_are_refused_before_any_file_is_seen(labeller, options, m
 
 def test_a_missing_table_is_an_error(tmp_path):
     with pytest.raises(CxrflowError, match="No such file"):
-        Labeller(LabelOptions(table=tmp_path / "none.csv"))
+        Labeller(LabelOptions([tmp_path / "none.csv"]))
 
 
 @pytest.mark.parametrize(
-    ("row", "value"), [("1,B,p,test", "B"), ("1.png,A,q,test", "q"), ("A/1,A,p,train", "train")]
+    ("row", "value"),
+    [("1,normal,p,test", "normal"), ("1.png,A,q,test", "q"), ("A/1,A,p,train", "train")],
 )
 def test_rows_that_contradict_each_other_are_an_error(label, row, value):
     with pytest.raises(CxrflowError, match=f"line 3: .*'{value}', but line 2"):
@@ -210,7 +212,7 @@ def test_labelling_twice_gives_the_same_result(labeller):
 
 def test_the_published_nih_table_labels_the_nih_images_of_cd1(real_data):
     listing = find_files(real_data / "cd1")
-    options = LabelOptions(table=real_data / "tables/Data_Entry_2017_v2020.csv.gz")
+    options = LabelOptions([real_data / "tables/Data_Entry_2017_v2020.csv.gz"])
     found = apply(Labeller(options), listing.root, listing.paths)
     labelled = [entry for entry in found.entries if entry.findings]
     assert (len(labelled), len(found.files_without_row)) == (1000, 124)

@@ -52,11 +52,15 @@ def test_the_exact_row_wins_over_one_with_another_extension():
 
 @pytest.mark.parametrize(
     ("files", "name"),
-    [(["A/1.png", "B/1.png"], "1.png"), (["1.png", "A/1.png"], "1.png"), (["1.png", "1.jpg"], "1")],
+    [(["A/1.png", "B/1.png"], "1.png"), (["1.png", "1.jpg"], "1")],
 )
 def test_a_name_that_fits_two_files_is_an_error(files, name):
     with pytest.raises(CxrflowError, match=f"line 2: '{name}' is ambiguous: it fits 2 files"):
         match(files, [name])
+
+
+def test_a_name_that_is_a_whole_path_is_never_ambiguous():
+    assert match(["A/1.png", "1.png", "B/1.png"], ["1.png"]) == {"1.png": ["1.png"]}
 
 
 def test_rows_about_a_sibling_folder_do_not_label_this_one():

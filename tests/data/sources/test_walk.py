@@ -28,12 +28,12 @@ def test_files_are_sorted_with_their_sizes_whatever_their_names(tmp_path):
 
 
 def test_clutter_is_counted_file_by_file(tmp_path):
-    make(tmp_path, "A/images/1.png", "B/masks/1.png")
-    make(tmp_path, ".DS_Store", ".git/a/b", ".git/c", "__MACOSX/x", "A/DICOMDIR", "A/masks/1.png")
+    make(tmp_path, "A/images/1.png")
+    make(tmp_path, ".DS_Store", ".git/a/b", ".git/c", "__MACOSX/x", "A/DICOMDIR")
     os.mkfifo(tmp_path / "pipe")
     listing = find_files(tmp_path)
-    assert names(listing) == ["A/images/1.png", "B/masks/1.png"]
-    assert listing.skipped == 7
+    assert names(listing) == ["A/images/1.png"]
+    assert listing.skipped == 6
 
 
 def test_a_root_under_a_hidden_folder_is_listed(tmp_path):
