@@ -1,4 +1,4 @@
-"""Facts and settings of the host that need no numeric library."""
+"""Properties and settings of the host that need no numeric library."""
 
 import atexit
 import ctypes
@@ -17,8 +17,8 @@ def usable_cores() -> int:
 
 
 def collect_garbage_seldom() -> None:
-    """For a process of our own. Python would otherwise search the objects of torch and its like
-    many times as they are imported, and once more at exit: a second or so in all."""
+    """For a process of our own. The garbage collector would otherwise scan the objects of torch
+    many times as it is imported, and once more at exit: a second or so in all."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
 

@@ -1,9 +1,11 @@
 """Files by location: a path of this machine, or an ``s3://`` URI."""
 
+import errno
 import io
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +14,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import BinaryIO
 
-from cxrflow import atomic
 from cxrflow.errors import CxrflowError
 
 Location = str | os.PathLike[str]
@@ -61,14 +62,24 @@ def read_bytes(location: Location, limit: int | None = None) -> bytes:
 
 @contextmanager
 def replacing(location: Location) -> Iterator[BinaryIO]:
-    """Yield a file whose content appears at ``location`` whole, or not at all."""
+    """Yield a file whose content replaces ``location`` atomically and durably, if no error."""
     if is_remote(location):
         buffer = io.BytesIO()
         yield buffer
         _s3().write(location, buffer.getvalue())
-    else:
-        with atomic.replacing(Path(location).resolve()) as file:
+        return
+    path = Path(location).resolve()
+    _make_folder(path.parent)
+    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    try:
+        with draft.open("wb") as file:
             yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+        _sync_folder(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def write_bytes(location: Location, data: bytes) -> None:
@@ -138,13 +149,34 @@ def remove(location: str) -> None:
             shutil.rmtree(location)
         else:
             Path(location).unlink(missing_ok=True)
-        atomic.sync_folder(Path(location).parent)
+        _sync_folder(Path(location).parent)
 
 
 def sync_folders(folder: str) -> None:
-    """Put on disk the deletions that a library made anywhere under a folder."""
+    """fsync every directory under a folder, so that a library's deletions are durable."""
     for parent, _, _ in os.walk(folder):
-        atomic.sync_folder(Path(parent))
+        _sync_folder(Path(parent))
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync_folder(folder.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    """fsync a directory. Syncing a file does not make its directory entry durable."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # A write-only folder cannot be opened, and some network file systems sync no folder.
+        if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+            raise
 
 
 def _s3() -> ModuleType:

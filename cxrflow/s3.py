@@ -24,7 +24,7 @@ def lance_options() -> dict[str, str]:
     options = {"aws_region": client.meta.region_name}
     if not client.meta.endpoint_url.endswith(".amazonaws.com"):
         options |= {"aws_endpoint": client.meta.endpoint_url, "allow_http": "true"}
-    with _translated("S3"):
+    with _translating_errors("S3"):
         credentials = session.get_credentials()
         keys = credentials and credentials.get_frozen_credentials()
     if keys is None:
@@ -35,7 +35,7 @@ def lance_options() -> dict[str, str]:
 
 
 def read(uri: str, limit: int | None = None) -> bytes:
-    with _translated(uri) as client:
+    with _translating_errors(uri) as client:
         try:
             part = {} if limit is None else {"Range": f"bytes=0-{limit - 1}"}
             return bytes(client.get_object(**_object(uri), **part)["Body"].read())
@@ -46,7 +46,7 @@ def read(uri: str, limit: int | None = None) -> bytes:
 
 
 def write(uri: str, data: bytes) -> None:
-    with _translated(uri) as client:
+    with _translating_errors(uri) as client:
         client.put_object(**_object(uri), Body=data)
 
 
@@ -70,7 +70,7 @@ def names_in(folder: str) -> list[str]:
 def delete(uris: list[str]) -> None:
     for start in range(0, len(uris), _DELETES_PER_REQUEST):
         keys = [{"Key": _object(uri)["Key"]} for uri in uris[start : start + _DELETES_PER_REQUEST]]
-        with _translated(uris[start]) as client:
+        with _translating_errors(uris[start]) as client:
             reply = client.delete_objects(
                 Bucket=_object(uris[0])["Bucket"], Delete={"Objects": keys}
             )
@@ -80,7 +80,7 @@ def delete(uris: list[str]) -> None:
 
 def _pages(prefix: str, **options: str) -> Iterator[dict[str, Any]]:
     place = _object(prefix)
-    with _translated(prefix) as client:
+    with _translating_errors(prefix) as client:
         listing = client.get_paginator("list_objects_v2")
         yield from listing.paginate(Bucket=place["Bucket"], Prefix=place["Key"], **options)
 
@@ -91,8 +91,8 @@ def _object(uri: str) -> dict[str, str]:
 
 
 @contextmanager
-def _translated(uri: str) -> Iterator[Any]:
-    """Only an absent object is a fact about a file. Any other failure must stop the job."""
+def _translating_errors(uri: str) -> Iterator[Any]:
+    """Only a missing object becomes FileNotFoundError. Any other failure must stop the job."""
     try:
         yield _connection()[1]
     except (BotoCoreError, ClientError) as error:

@@ -1,6 +1,7 @@
 """Writing result tables to CSV and Parquet files."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -40,15 +41,8 @@ def _cells(column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
     numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
     if numeric or pa.types.is_boolean(kind) or pa.types.is_timestamp(kind):
         return column
-    nested = pa.types.is_nested(kind)
-    texts = [
-        None
-        if value is None
-        else json.dumps(value, default=_as_text)
-        if nested
-        else _as_text(value)
-        for value in column.to_pylist()
-    ]
+    as_text = partial(json.dumps, default=_as_text) if pa.types.is_nested(kind) else _as_text
+    texts = [None if value is None else as_text(value) for value in column.to_pylist()]
     return _escape_formulas(pa.array(texts, pa.string()))
 
 

@@ -13,30 +13,25 @@ Kind = Literal["auto", "inline", "ray"]
 
 
 class Engines:
-    """The engines of one job: made when first picked, reused, and closed on exit."""
+    """The engines of one job. Ray starts with its first work, and is released on exit."""
 
     def __init__(self, kind: Kind, device: str) -> None:
         if kind not in get_args(Kind):
             raise CxrflowError(f"There is no engine {kind!r}. Choose auto, inline or ray.")
         self.used: set[str] = set()
         self._kind = kind
-        self._device = device
-        self._made: dict[str, Engine] = {}
+        self._inline, self._ray = InlineEngine(device), RayEngine(device)
 
     def pick(self, large: bool) -> Engine:
-        """The engine for the next piece of work; `large` says that it repays starting Ray."""
-        name = self._kind
-        if name == "auto":
-            on_ray = large or os.environ.get("RAY_ADDRESS") or ray_is_initialised()
-            name = "ray" if on_ray else "inline"
-        if name not in self._made:
-            self._made[name] = (RayEngine if name == "ray" else InlineEngine)(self._device)
-        self.used.add(name)
-        return self._made[name]
+        """The engine for the next piece of work; `large` says that it is worth Ray's start-up."""
+        prefers_ray = large or os.environ.get("RAY_ADDRESS") or ray_is_initialised()
+        on_ray = prefers_ray if self._kind == "auto" else self._kind == "ray"
+        engine: Engine = self._ray if on_ray else self._inline
+        self.used.add(engine.name)
+        return engine
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        while self._made:
-            self._made.popitem()[1].close()
+        self._ray.close()

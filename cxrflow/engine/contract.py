@@ -48,13 +48,9 @@ class Engine(Protocol):
     def map(
         self, factory: StageFactory, batches: Sequence[pa.Table], *, wants_gpu: bool
     ) -> Iterator[Mapping[str, pa.Table]]:
-        """Yield one result per batch, as they finish. Workers wait for a slow reader."""
+        """Yield one result per batch, as they finish. A slow reader causes back-pressure."""
         ...
 
     def fan_out(self, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
         """Start the tasks in order and yield (task index, event), live, each event once."""
-        ...
-
-    def close(self) -> None:
-        """Give back whatever the engine started."""
         ...

@@ -46,6 +46,3 @@ class InlineEngine:
         for index, task in enumerate(tasks):
             for event in task(slot):
                 yield index, event
-
-    def close(self) -> None:
-        """Nothing outlives an iterator, so there is nothing to give back."""

@@ -17,7 +17,7 @@ from cxrflow.imaging.refusals import OUT_OF_MEMORY, RefusedImage, check_file_siz
 __all__ = ["Decoded", "RefusedImage", "decode", "read_image"]
 
 
-_MOST_WORKING_BYTES = 16 * MAX_PIXELS
+_PEAK_BYTES = 16 * MAX_PIXELS
 
 
 def _decode_dicom(data: bytes) -> Decoded:
@@ -45,7 +45,7 @@ _DECODERS = {
 def decode(data: bytes) -> Decoded:
     """Decode a file's bytes. Any number of threads may call this at once.
 
-    RefusedImage is a fact about the bytes. What may pass, such as MemoryError, is left as it is.
+    RefusedImage is permanent for these bytes. Transient errors, such as MemoryError, propagate.
     """
     if not data:
         raise RefusedImage("empty: the file has no bytes")
@@ -76,12 +76,12 @@ def decode(data: bytes) -> Decoded:
 
 
 def _require_memory() -> None:
-    """Codecs report a failed allocation as damage, so they are believed only with room to spare.
+    """Codecs report a failed allocation as damage, so that is trusted only if memory is free.
 
     The pages are never touched, so this uses none.
     """
     try:
-        np.empty(_MOST_WORKING_BYTES, np.uint8)
+        np.empty(_PEAK_BYTES, np.uint8)
     except MemoryError:
         raise MemoryError("decoding failed with little memory to spare") from None
 

@@ -1,22 +1,23 @@
 """Which files are images, and the versions and limits of decoding. Standard library only."""
 
-# Raise this with any fix to decoding, and list what it can change in `graph/outdated.py`.
+# Raise this with any fix to decoding, and list what it can change in `store/outdated.py`.
 DECODER_VERSION = 2
 # Raise this only when every image gets other pixels, as from a new filter. It retires all models.
 PREPROCESSING_VERSION = 1
 
-TAGS: tuple[str, ...] = (
-    "patient_id",
-    "study_uid",
-    "instance_uid",
-    "view",
-    "modality",
-    "body_part",
-    "age",
-    "sex",
-    "manufacturer",
-    "issuer",
-)
+TAGS = {
+    "patient_id": "PatientID",
+    "study_uid": "StudyInstanceUID",
+    "instance_uid": "SOPInstanceUID",
+    "view": "ViewPosition",
+    "modality": "Modality",
+    "body_part": "BodyPartExamined",
+    "age": "PatientAge",
+    "sex": "PatientSex",
+    "manufacturer": "Manufacturer",
+    "issuer": "IssuerOfPatientID",
+}
+"""The DICOM elements that are stored: each column's name, and its keyword."""
 
 MAX_FILE_BYTES = 512 << 20
 MAX_PIXELS = 100_000_000
@@ -27,7 +28,7 @@ SIGNATURE_BYTES = SIGNATURE_SIDE**2
 
 _READ_SUFFIXES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".webp", ".bmp")
 _DICOM_SUFFIXES = (".dcm", ".dicom", ".dic", ".ima")
-# A picture that cannot be read deserves a refusal by name, not a place among the clutter.
+# Unsupported image formats are refused with a cause, and not skipped as other files are.
 _UNREAD_SUFFIXES = (".gif", ".heic", ".heif", ".avif", ".jxl", ".jp2", ".j2k", ".pgm", ".ppm")
 
 _BMP_HEADER_SIZES = (12, 40, 52, 56, 64, 108, 124)

@@ -78,13 +78,13 @@ def extent(values: np.ndarray) -> tuple[float, float]:
 
 
 def to_levels(values: np.ndarray, low: float, high: float) -> np.ndarray:
-    """uint8 levels that rise in a straight line from 0 at `low` to 255 at `high`."""
+    """uint8 levels, linear from 0 at `low` to 255 at `high`."""
     scaled = (values - low) * (255 / (high - low) if high > low else 0.0)
     return np.rint(np.nan_to_num(scaled.clip(0, 255))).astype(np.uint8)
 
 
 def map_levels(samples: np.ndarray, curve: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """Apply `curve`, from floats to uint8, to (h, w) samples: through a table up to 16 bits."""
+    """Apply `curve`, from floats to uint8, to (h, w) samples: by a LUT up to 16 bits."""
     pixels = np.empty(samples.shape, np.uint8)
     table = None
     if samples.dtype.kind in "iu" and samples.itemsize <= 2:
@@ -102,7 +102,7 @@ def map_levels(samples: np.ndarray, curve: Callable[[np.ndarray], np.ndarray]) -
 
 
 def upright(pixels: np.ndarray, orientation: object) -> np.ndarray:
-    """Turn (h, w) pixels as an EXIF orientation asks; any other value leaves them alone."""
+    """Apply an EXIF orientation to (h, w) pixels; any other value leaves them alone."""
     if not isinstance(orientation, int) or orientation not in _ORIENTATIONS:
         return pixels
     transpose, down, across = _ORIENTATIONS[orientation]

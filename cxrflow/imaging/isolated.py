@@ -1,6 +1,6 @@
 """Decoding in helper processes, so that a file which crashes or hangs a decoder costs only itself.
 
-It also keeps decoding off the interpreter lock of the process that feeds the networks.
+It also keeps decoding off the GIL of the process that feeds the networks.
 """
 
 import json
@@ -45,33 +45,33 @@ class Decoders:
             self._idle.put(_Process())
 
     def decode(self, file: Path | bytes, image_id: str, sides: Sequence[int]) -> Resized:
-        """A file's picture at each side, or RefusedImage for a fact about its bytes.
+        """A file's pixels at each size, or RefusedImage for a permanent error.
 
-        OSError is for what may pass: the file is gone or changed, or its decoder failed to run.
+        OSError is for a transient one: the file is gone or changed, or its decoder failed to run.
         """
-        # One death may be an accident, such as the kernel short of memory.
+        # One crash may be transient, such as a kill for lack of memory.
         for attempt in range(2):
             # A helper reads a local file itself, but a stalled disk must not count as both.
             if attempt and isinstance(file, Path):
                 file = file.read_bytes()
             process = _Process() if attempt else self._take()
             try:
-                reply, pixels = process.ask(file, image_id, sides)
+                reply, pixels = process.request(file, image_id, sides)
             except (EOFError, OSError):
                 process.end()
                 continue
             self._idle.put(process)
-            if "lost" in reply:
-                raise OSError(reply["lost"])
+            if "transient" in reply:
+                raise OSError(reply["transient"])
             if "refused" in reply:
                 raise RefusedImage(reply["refused"])
-            if "broken" in reply:
-                raise CxrflowError(f"A decoder is missing ({reply['broken']}). Reinstall cxrflow.")
+            if "import" in reply:
+                raise CxrflowError(f"A decoder is missing ({reply['import']}). Reinstall cxrflow.")
             return Resized(reply, pixels)
         raise OSError("the decoder crashes or hangs on it; if that lasts, export the file again")
 
     def _take(self) -> "_Process":
-        """An idle process, but never one that a fork inherited: two askers would mix replies."""
+        """An idle process, but never one that a fork inherited: two clients would mix replies."""
         with suppress(queue.Empty):
             if (process := self._idle.get_nowait()).owner == os.getpid():
                 return process
@@ -97,7 +97,7 @@ class _Process:
         self.owner, self._ready = os.getpid(), False
         self.end = weakref.finalize(self, _end, child, self._pipe)
 
-    def ask(
+    def request(
         self, file: Path | bytes, image_id: str, sides: Sequence[int]
     ) -> tuple[dict[str, Any], dict[int, np.ndarray]]:
         if not self._ready:
@@ -156,12 +156,12 @@ def _serve(descriptor: int) -> None:
         except RefusedImage as error:
             _send(pipe, {"refused": str(error)})
         except ImportError as error:
-            _send(pipe, {"broken": str(error)})
+            _send(pipe, {"import": str(error)})
         except MemoryError:
-            _send(pipe, {"lost": OUT_OF_MEMORY})
+            _send(pipe, {"transient": OUT_OF_MEMORY})
         except OSError as error:
-            _send(pipe, {"lost": error.strerror or str(error)})
+            _send(pipe, {"transient": error.strerror or str(error)})
         else:
             height, width = image.pixels.shape
-            facts = {"width": width, "height": height, "format": image.format}
-            _send(pipe, facts | {"bit_depth": image.bit_depth} | image.tags, *resized)
+            metadata = {"width": width, "height": height, "format": image.format}
+            _send(pipe, metadata | {"bit_depth": image.bit_depth} | image.tags, *resized)

@@ -1,6 +1,6 @@
-"""What the markers of a JPEG or JPEG-LS stream say, and whether the stream is whole.
+"""What the markers of a JPEG or JPEG-LS stream say, and whether the stream is complete.
 
-libjpeg paints over missing data without an error, so completeness has to be checked here.
+libjpeg fills in missing data without an error, so completeness has to be checked here.
 """
 
 import struct

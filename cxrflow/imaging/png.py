@@ -48,19 +48,19 @@ def decode_png(data: bytes) -> Decoded:
 def _plain_grey(header: bytes, packed: bytes, height: int, width: int, depth: int) -> np.ndarray:
     """The usual radiograph, in half of libpng's time.
 
-    kornia-rs is quick at undoing the row filters, but ignores the checksum of the packed stream.
-    So libdeflate unpacks and checks that, and kornia-rs is given it back uncompressed.
+    kornia-rs is quick at undoing the row filters, but ignores the checksum of the zlib stream.
+    So libdeflate inflates and checks that, and kornia-rs is given it back uncompressed.
     """
     from imagecodecs import deflate_decode, deflate_encode
     from kornia_rs import io
 
     rows = deflate_encode(deflate_decode(packed, out=height * (1 + width * depth // 8)), 0)
-    file = b"".join([header, *_framed(b"IDAT", rows), *_framed(b"IEND", b"")])
+    file = b"".join([header, *_chunk_parts(b"IDAT", rows), *_chunk_parts(b"IEND", b"")])
     read = io.decode_image_png_u8 if depth == 8 else io.decode_image_png_u16
     return read(file, (height, width), "mono")
 
 
-def _framed(kind: bytes, body: bytes | bytearray) -> list[bytes | bytearray]:
+def _chunk_parts(kind: bytes, body: bytes | bytearray) -> list[bytes | bytearray]:
     return [len(body).to_bytes(4), kind, body, zlib.crc32(body, zlib.crc32(kind)).to_bytes(4)]
 
 

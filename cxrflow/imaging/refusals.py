@@ -29,7 +29,7 @@ def check_frames(frames: int) -> None:
 
 
 def check_shape(height: int, width: int, frames: int = 1, channels: int = 1) -> None:
-    """Refuse what a header announces, before any memory is set aside for it."""
+    """Refuse what a header announces, before any memory is allocated for it."""
     check_frames(frames)
     if height < 1 or width < 1:
         raise RefusedImage(f"no pixels: the header gives a size of {width} x {height}")

@@ -1,9 +1,9 @@
-"""The one way in which a picture changes size."""
+"""The one resize that every path uses."""
 
 import numpy as np
 from PIL import Image
 
 
 def resize(pixels: np.ndarray, size: int) -> np.ndarray:
-    """Squash the whole of uint8 (h, w) to uint8 (size, size), with an antialiased cubic filter."""
+    """Antialiased bicubic resize of uint8 (h, w) to (size, size), with no crop or padding."""
     return np.array(Image.fromarray(pixels).resize((size, size), Image.Resampling.BICUBIC))

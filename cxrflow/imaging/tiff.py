@@ -20,8 +20,8 @@ _JPEG = (6, 7)
 _MIRRORED_AS: dict[object, int] = {5: 1, 6: 2, 7: 3, 8: 4}
 _SEPARATE = 2
 _MAX_PAGES = 1000
-_PLACES = (tags.STRIPOFFSETS, tags.TILEOFFSETS, tags.STRIPBYTECOUNTS, tags.TILEBYTECOUNTS)
-_NEEDED = (*_PLACES, tags.BITSPERSAMPLE, tags.SAMPLEFORMAT, tags.COLORMAP, tags.JPEGTABLES)
+_EXTENT_TAGS = (tags.STRIPOFFSETS, tags.TILEOFFSETS, tags.STRIPBYTECOUNTS, tags.TILEBYTECOUNTS)
+_NEEDED = (*_EXTENT_TAGS, tags.BITSPERSAMPLE, tags.SAMPLEFORMAT, tags.COLORMAP, tags.JPEGTABLES)
 
 
 def decode_tiff(data: bytes) -> Decoded:
@@ -34,10 +34,10 @@ def decode_tiff(data: bytes) -> Decoded:
     check_shape(height, width, frames, channels)
     if tags.TILEWIDTH in page:
         check_shape(page[tags.TILELENGTH], page[tags.TILEWIDTH])
-    _check_whole(page, len(data))
+    _check_complete(page, len(data))
 
     samples = tiff_decode(data, index=index)
-    if samples.ndim == 3 and _in_planes(page, samples):
+    if samples.ndim == 3 and _is_planar(page, samples):
         samples = np.moveaxis(samples, 0, -1)
     if samples.shape[:2] != (height, width) or samples.dtype.kind not in "buif":
         raise RefusedImage("unreadable: the TIFF's samples are not one plain picture")
@@ -67,7 +67,7 @@ def _pages(data: bytes) -> list[Page]:
     return list(pages.values())
 
 
-def _in_planes(page: Page, samples: np.ndarray) -> bool:
+def _is_planar(page: Page, samples: np.ndarray) -> bool:
     """Whether the channels come first. libtiff interleaves those that it renders."""
     if len(set(samples.shape)) > 1:
         return samples.shape[:2] != (page[tags.IMAGELENGTH], page[tags.IMAGEWIDTH])
@@ -84,7 +84,7 @@ def _is_preview(page: Page, largest: Page) -> bool:
     return bool(flagged) or 4 * _area(page) < _area(largest)
 
 
-def _check_whole(page: Page, size: int) -> None:
+def _check_complete(page: Page, size: int) -> None:
     # Pillow gives a tag no values if they lie past the end of the file.
     if any(not page[tag] for tag in _NEEDED if tag in page):
         raise truncated()

@@ -1,4 +1,4 @@
-"""Files kept beside the tables: immutable blobs named by hash, checkpoints and intents."""
+"""Files kept beside the tables: content-addressed blobs, checkpoints and intents."""
 
 import functools
 import hashlib
@@ -37,19 +37,14 @@ class Artifacts:
         return digest
 
     def read(self, digest: str) -> bytes:
-        try:
-            data = locations.read_bytes(self.location(digest))
-        except FileNotFoundError:
-            raise _damaged(self.location(digest), "missing") from None
-        if content_hash(data) != digest:
-            raise _damaged(self.location(digest), "altered")
+        data = _read_if_present(self.location(digest))
+        if data is None or content_hash(data) != digest:
+            raise _damaged(self.location(digest), "missing" if data is None else "altered")
         return data
 
     def fault(self, digest: str) -> str | None:
-        """``missing`` or ``altered``, unless the artifact is whole."""
-        try:
-            data = locations.read_bytes(self.location(digest))
-        except FileNotFoundError:
+        """``missing`` or ``altered``, unless the artifact is intact."""
+        if (data := _read_if_present(self.location(digest))) is None:
             return "missing"
         return None if content_hash(data) == digest else "altered"
 
@@ -100,6 +95,13 @@ def _hash_of(path: Path, changed: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _read_if_present(location: str) -> bytes | None:
+    try:
+        return locations.read_bytes(location)
+    except FileNotFoundError:
+        return None
+
+
 def _damaged(location: locations.Location, fault: str) -> CxrflowError:
     return CxrflowError(
         f"The store's file {location} is {fault}. Run `cxrflow verify --repair`, "
@@ -117,10 +119,7 @@ class Checkpoints:
         locations.write_bytes(f"{self.folder}/{training}", data)
 
     def load(self, training: str) -> bytes | None:
-        try:
-            return locations.read_bytes(f"{self.folder}/{training}")
-        except FileNotFoundError:
-            return None
+        return _read_if_present(f"{self.folder}/{training}")
 
     def discard(self, training: str) -> None:
         locations.remove(f"{self.folder}/{training}")
@@ -128,7 +127,7 @@ class Checkpoints:
 
 @dataclass(frozen=True)
 class Intent:
-    """A JSON note of work that has begun, and that must be finished even after a crash."""
+    """A write-ahead record, in JSON, of work that must be finished even after a crash."""
 
     location: str
 
@@ -136,10 +135,8 @@ class Intent:
         locations.write_bytes(self.location, canonical_json(work))
 
     def pending(self) -> Any:
-        try:
-            return json.loads(locations.read_bytes(self.location))
-        except FileNotFoundError:
-            return None
+        data = _read_if_present(self.location)
+        return None if data is None else json.loads(data)
 
     def clear(self) -> None:
         locations.remove(self.location)

@@ -1,6 +1,6 @@
-"""Which jobs are alive. Each keeps a file fresh for as long as it runs.
+"""Leases: each running job has a file, and renews its modification time as a heartbeat.
 
-The file is empty, and its name says all, so that a job can start on a full disk.
+The file is empty, and its name holds the fields, so that a job can start on a full disk.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ class Lease:
     exclusive: bool
     host: str
     namespace: str
-    """Names the processes among which ``pid`` means this job."""
+    """Identifies the boot and the PID namespace of ``pid``."""
     pid: int
     process_started: int
 
@@ -43,9 +43,9 @@ class Lease:
 
 @contextlib.contextmanager
 def holding(store: Store, run_id: str, command: str, exclusive: bool) -> Iterator[None]:
-    """Be counted as alive. An exclusive job, which deletes files, runs beside no other.
+    """Hold a lease. An exclusive job, which deletes files, runs beside no other.
 
-    Each job announces itself before it looks, so of two that start at once, one sees the other.
+    Each job writes its lease before it lists the others, so of two that race, one sees the other.
     """
     host, pid = re.sub(r"[^\w.-]", "_", socket.gethostname()), os.getpid()
     me = Lease(run_id, command, exclusive, host, _namespace(), pid, _started(pid))

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from cxrflow.errors import CxrflowError
 from cxrflow.store.directory import Store
+from cxrflow.store.tables.table import update_index
 
 INDEXED_FROM = 20_000
 """The rows at which a table gets a vector index."""
@@ -17,7 +18,7 @@ _INDEX = "vector"
 _UNINDEXED_ROWS = 2_000
 # A search reads a fixed share of the partitions, so its recall holds as the table grows.
 _PARTITIONS, _PROBES = 256, 96
-# The index holds a byte for each value; this many candidates a result are ranked again exactly.
+# The index is quantised to 8 bits, so this many candidates for each result are re-ranked exactly.
 _CANDIDATES = 10
 
 
@@ -67,11 +68,10 @@ def ensure_vector_index(store: Store, table_name: str) -> None:
     to the store or loses a race to another writer.
     """
     dataset = store.dataset(table_name)
-    if dataset is None or (rows := dataset.count_rows()) < INDEXED_FROM:
+    if dataset is None or dataset.count_rows() < INDEXED_FROM:
         return
-    index = next((index for index in dataset.describe_indices() if index.name == _INDEX), None)
     with contextlib.suppress(OSError, RuntimeError):
-        if index is None:
+        if not update_index(dataset, _INDEX, _UNINDEXED_ROWS):
             dataset.create_index(
                 "vector",
                 "IVF_SQ",
@@ -81,5 +81,3 @@ def ensure_vector_index(store: Store, table_name: str) -> None:
                 sample_rate=64,
                 max_iters=10,
             )
-        elif rows - index.num_rows_indexed > _UNINDEXED_ROWS:
-            dataset.optimize.optimize_indices(index_names=[_INDEX])

@@ -13,7 +13,7 @@ from cxrflow.engine.cluster.placement import Node
 from cxrflow.errors import CxrflowError
 
 _CONNECT_TIMEOUT_S = 10
-_NOTICE_S = 120
+_FAILURE_DETECTION_S = 120
 
 # A process has one Ray connection, so jobs share it and the last to finish ends it.
 _lock = threading.Lock()
@@ -58,28 +58,28 @@ def nodes() -> list[Node]:
     return [Node(cpus=int(offer.get("CPU", 0)), gpus=int(offer.get("GPU", 0))) for offer in offers]
 
 
-def departed() -> set[str]:
-    """The ids of the nodes that the cluster knows to have left."""
+def dead_nodes() -> set[str]:
+    """The ids of the nodes that the cluster knows to be dead."""
     import ray
 
     return {node["NodeID"] for node in ray.nodes() if not node["Alive"]}
 
 
-def await_departures() -> None:
-    """Wait until the cluster has given up each node that no longer answers."""
+def await_node_failures() -> None:
+    """Wait until the cluster has marked each unreachable node as dead."""
     import ray
 
-    silent = {
+    unreachable = {
         node["NodeID"]
         for node in ray.nodes()
-        if node["Alive"] and not _answers(node["NodeManagerAddress"], node["NodeManagerPort"])
+        if node["Alive"] and not _is_reachable(node["NodeManagerAddress"], node["NodeManagerPort"])
     }
-    deadline = time.monotonic() + _NOTICE_S
-    while silent - departed() and time.monotonic() < deadline:
+    deadline = time.monotonic() + _FAILURE_DETECTION_S
+    while unreachable - dead_nodes() and time.monotonic() < deadline:
         time.sleep(0.5)
 
 
-def _answers(host: str | None, port: int) -> bool:
+def _is_reachable(host: str | None, port: int) -> bool:
     try:
         socket.create_connection((host, port), _CONNECT_TIMEOUT_S).close()
     except OSError:
@@ -103,7 +103,7 @@ def _attached(address: str) -> Iterator[None]:
             if address != "auto":
                 # Ray itself would keep trying a dead address for many minutes.
                 head = urlsplit(f"//{address}")
-                if not _answers(head.hostname, head.port or 0):
+                if not _is_reachable(head.hostname, head.port or 0):
                     raise ConnectionError(address)
             ray.init(address, log_to_driver=False)
         except AuthenticationError as error:

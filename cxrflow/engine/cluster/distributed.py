@@ -3,7 +3,7 @@
 import atexit
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakSet
 
 import pyarrow as pa
@@ -11,8 +11,6 @@ import pyarrow as pa
 from cxrflow.engine.cluster import connection
 from cxrflow.engine.cluster.placement import Node, place_stage, place_tasks
 from cxrflow.engine.contract import StageFactory, Task
-
-T = TypeVar("T")
 
 
 class RayEngine:
@@ -29,9 +27,8 @@ class RayEngine:
     def map(
         self, factory: StageFactory, batches: Sequence[pa.Table], *, wants_gpu: bool
     ) -> Iterator[Mapping[str, pa.Table]]:
-        if not batches:
-            return
-        yield from self._tracked(self._pools(factory, batches, wants_gpu))
+        self._streams.add(stream := self._pools(factory, batches, wants_gpu))
+        yield from stream
 
     def fan_out(self, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
         if not tasks:
@@ -39,7 +36,8 @@ class RayEngine:
         placement = place_tasks(self._nodes(wants_gpu=True), self._device, len(tasks))
         from cxrflow.engine.cluster.tasks import run_tasks
 
-        yield from self._tracked(run_tasks(tasks, placement))
+        self._streams.add(stream := run_tasks(tasks, placement))
+        yield from stream
 
     def close(self) -> None:
         with self._connection or ExitStack():
@@ -55,28 +53,24 @@ class RayEngine:
 
         Ray spends a batch's retries on the node's actors before it knows that they are gone.
         """
-        fruitless = 0
+        stalls = 0
         while batches:
             placement = place_stage(self._nodes(wants_gpu), self._device, wants_gpu)
             from cxrflow.engine.cluster.failures import ATTEMPTS, WorkLost
             from cxrflow.engine.cluster.pool import run_pool
 
-            done, departed = set(), connection.departed()
+            done, dead_before = set(), connection.dead_nodes()
             try:
                 with closing(run_pool(factory, batches, placement)) as results:
                     for position, result in results:
                         done.add(position)
                         yield result
             except WorkLost:
-                fruitless = 0 if done else fruitless + 1
-                connection.await_departures()
-                if fruitless == ATTEMPTS or connection.departed() <= departed:
+                stalls = 0 if done else stalls + 1
+                connection.await_node_failures()
+                if stalls == ATTEMPTS or connection.dead_nodes() <= dead_before:
                     raise
             batches = [batch for position, batch in enumerate(batches) if position not in done]
-
-    def _tracked(self, stream: Generator[T, None, None]) -> Generator[T, None, None]:
-        self._streams.add(stream)
-        return stream
 
     def _nodes(self, wants_gpu: bool) -> list[Node]:
         """The live nodes, once an autoscaler has added the first that the work needs."""
@@ -87,12 +81,12 @@ class RayEngine:
             atexit.register(self.close)
             stack.callback(atexit.unregister, self.close)
             self._connection = stack
-        from cxrflow.engine.cluster.growth import obtain
+        from cxrflow.engine.cluster.growth import request_node
 
         # A job that insists on a GPU learns that there is none before it does any other work.
         on_gpu = self._device == "cuda" or (wants_gpu and self._may_get_gpu)
         if on_gpu:
-            self._may_get_gpu = obtain("GPU")
+            self._may_get_gpu = request_node("GPU")
         if not (on_gpu and wants_gpu and self._may_get_gpu):
-            obtain("CPU")
+            request_node("CPU")
         return connection.nodes()

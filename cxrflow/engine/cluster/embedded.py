@@ -63,7 +63,7 @@ def start(gpus: int | None = None, cpus: int | None = None) -> None:
         with warnings.catch_warnings():
             # Ray forks only to exec its servers, which Lance has no cause to warn of.
             warnings.filterwarnings("ignore", "lance is not fork-safe")
-            _call_on_lasting_thread(initialise, parent_may_end)
+            _call_on_long_lived_thread(initialise, parent_may_end)
         # After `kill -9` the servers die with us, but their agents would linger for a minute.
         assert sweeping.stdin is not None
         for server in ray_private.servers():
@@ -103,7 +103,7 @@ def _start_sweeper(folder: str) -> subprocess.Popen[bytes]:
     )
 
 
-def _call_on_lasting_thread(function: Callable[[], None], may_end: threading.Event) -> None:
+def _call_on_long_lived_thread(function: Callable[[], None], may_end: threading.Event) -> None:
     """Linux kills Ray's servers when the *thread* that spawned them ends, which a caller's may."""
     outcome: Future[None] = Future()
 

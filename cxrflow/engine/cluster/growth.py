@@ -1,7 +1,7 @@
 """Getting a first node with a GPU, or with a CPU, from the cluster's autoscaler.
 
 An autoscaler does not publish what it could add. So a task that needs the resource is queued,
-and the autoscaler either starts a node for it or reports that it has none to fit.
+and the autoscaler either starts a node for it or reports the request as infeasible.
 """
 
 import logging
@@ -19,9 +19,9 @@ WAIT_MINUTES = 20
 _log = logging.getLogger(__name__)
 
 
-def obtain(resource: Literal["CPU", "GPU"]) -> bool:
+def request_node(resource: Literal["CPU", "GPU"]) -> bool:
     """Whether a live node has the resource, once the autoscaler has had its chance."""
-    if _offered(resource):
+    if _is_available(resource):
         return True
     before = autoscaler_status().cluster_resource_state
     if not has_autoscaler(before):
@@ -31,9 +31,9 @@ def obtain(resource: Literal["CPU", "GPU"]) -> bool:
     demand = needs(lambda: None).remote()
     deadline = time.monotonic() + WAIT_MINUTES * 60
     try:
-        while not _offered(resource):
-            if _refused(resource, since=before.cluster_resource_state_version):
-                return _offered(resource)
+        while not _is_available(resource):
+            if _is_infeasible(resource, since=before.cluster_resource_state_version):
+                return _is_available(resource)
             if time.monotonic() > deadline:
                 raise CxrflowError(
                     f"The autoscaler added no node with a {resource} in {WAIT_MINUTES} minutes. "
@@ -45,7 +45,7 @@ def obtain(resource: Literal["CPU", "GPU"]) -> bool:
         ray.cancel(demand)
 
 
-def _refused(resource: str, since: int) -> bool:
+def _is_infeasible(resource: str, since: int) -> bool:
     """A report from before we asked is the answer to someone else, under earlier limits."""
     report = autoscaler_status().autoscaling_state
     return report.last_seen_cluster_resource_state_version > since and any(
@@ -54,5 +54,5 @@ def _refused(resource: str, since: int) -> bool:
     )
 
 
-def _offered(resource: str) -> bool:
+def _is_available(resource: str) -> bool:
     return any(node["Alive"] and node["Resources"].get(resource, 0) >= 1 for node in ray.nodes())

@@ -19,7 +19,7 @@ _INTERPRETER = "CXRFLOW_PYTHON"
 
 
 @dataclass(frozen=True)
-class Ending:
+class JobOutcome:
     status: str
     exit_code: int | None
     """None for a job that was stopped, or never started."""
@@ -34,7 +34,7 @@ class JobServer:
         from cxrflow.engine.cluster.ray_private import jobs_client
 
         self.address = (address if "://" in address else f"http://{address}").rstrip("/")
-        with self._translated():
+        with self._translating_errors():
             if not self.address.startswith(("http://", "https://")):
                 raise ValueError("not an HTTP address")
             self._client = jobs_client(self.address, _timeout)
@@ -49,7 +49,7 @@ class JobServer:
             "RAY_JOB_STOP_SIGNAL": "SIGINT",
             "RAY_JOB_STOP_WAIT_TIME_S": "60",
         }
-        with self._translated():
+        with self._translating_errors():
             return str(
                 self._client.submit_job(
                     entrypoint=f'exec "${_INTERPRETER}" {shlex.join(arguments)}',
@@ -58,10 +58,10 @@ class JobServer:
             )
 
     def status(self, job_id: str) -> str:
-        with self._translated():
+        with self._translating_errors():
             return str(self._client.get_job_status(job_id).value)
 
-    def follow(self, job_id: str, log: Callable[[str], object]) -> Ending:
+    def follow(self, job_id: str, log: Callable[[str], object]) -> JobOutcome:
         """Pass each line of the job's log to ``log`` until the job ends.
 
         This polls, because Ray's log socket cannot resume, nor notice a server that went silent.
@@ -69,7 +69,7 @@ class JobServer:
         shown, answered = 0, time.monotonic()
         while True:
             try:
-                with self._translated():
+                with self._translating_errors():
                     job = self._client.get_job_info(job_id)
                     text = self._client.get_job_logs(job_id)
             except CxrflowError as error:
@@ -86,7 +86,7 @@ class JobServer:
                     if job.driver_exit_code is None and job.status == "FAILED":
                         log(job.message)
                     output = text.partition(f"{job.entrypoint}\n")[2]
-                    return Ending(job.status.value, job.driver_exit_code, output)
+                    return JobOutcome(job.status.value, job.driver_exit_code, output)
             time.sleep(_POLL_S)
 
     def directions(self, job_id: str) -> str:
@@ -94,7 +94,7 @@ class JobServer:
         return f"Follow the job: ray job logs --follow {where}\nStop it: ray job stop {where}"
 
     @contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         from ray.exceptions import AuthenticationError
 
         from cxrflow.engine.cluster.ray_private import silenced

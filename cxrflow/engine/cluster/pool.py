@@ -29,8 +29,8 @@ from cxrflow.hardware import collect_garbage_seldom
 # is quick, and an unlucky last block adds under 1% to the time.
 _BLOCKS_PER_THREAD = 128
 # A pool that starts small still needs blocks for the nodes that join it.
-_LEAST_BLOCKS = 1024
-_UNREAD_BYTES_PER_THREAD = 32 << 20
+_MIN_BLOCKS = 1024
+_BUFFER_BYTES_PER_THREAD = 32 << 20
 
 
 def run_pool(
@@ -47,7 +47,7 @@ def run_pool(
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         dataset = _plan(factory, batches, placement, name_actor)
     # The pool may grow. It has had as many actors as have been named.
-    blocks = ray_private.blocks(dataset, lambda: _unread_limit(len(names) * placement.slot.threads))
+    blocks = ray_private.blocks(dataset, lambda: _buffer_limit(len(names) * placement.slot.threads))
     received = 0
     try:
         with closing(blocks):
@@ -83,7 +83,7 @@ def _plan(
     slot = placement.slot
     actors = min(placement.workers, len(batches))
     threads = actors * slot.threads
-    step = math.ceil(len(batches) / max(threads * _BLOCKS_PER_THREAD, _LEAST_BLOCKS))
+    step = math.ceil(len(batches) / max(threads * _BLOCKS_PER_THREAD, _MIN_BLOCKS))
     spans = [range(len(batches))[start : start + step] for start in range(0, len(batches), step)]
     blocks = [_block(span, [_pack(batches[i]) for i in span]) for span in spans]
     dataset = ray.data.from_blocks(blocks)
@@ -95,7 +95,7 @@ def _plan(
     context.target_max_block_size = 1  # Send each result at once, rather than fill a block.
     # Ray Data collects results ten times a second, so its default of 2 would stall a quick stage.
     ray_private.buffer_blocks(context, 8)
-    context.execution_options.resource_limits = _unread_limit(threads)
+    context.execution_options.resource_limits = _buffer_limit(threads)
     return dataset.map_batches(
         _Actor,
         fn_constructor_args=(cloudpickle.dumps(factory), slot),
@@ -111,15 +111,15 @@ def _plan(
         ray_remote_args_fn=actor_options,
         num_cpus=placement.cpus,
         num_gpus=placement.gpus,
-        # Deaths count against the block in hand, so a long job survives any number of stray ones.
+        # Retries are counted for each block, so a long job survives any number of lone crashes.
         max_restarts=-1,
         max_task_retries=ATTEMPTS - 1,
     )
 
 
-def _unread_limit(threads: int) -> ray.data.ExecutionResources:
+def _buffer_limit(threads: int) -> ray.data.ExecutionResources:
     return ray.data.ExecutionResources.for_limits(
-        object_store_memory=threads * _UNREAD_BYTES_PER_THREAD
+        object_store_memory=threads * _BUFFER_BYTES_PER_THREAD
     )
 
 

@@ -10,12 +10,12 @@ from ray.exceptions import RayError
 
 from cxrflow.engine.cluster import connection
 from cxrflow.engine.cluster.failures import ATTEMPTS, Failure, lost
-from cxrflow.engine.cluster.growth import obtain
+from cxrflow.engine.cluster.growth import request_node
 from cxrflow.engine.cluster.placement import Placement
 from cxrflow.engine.contract import Slot, Task
 from cxrflow.errors import CxrflowError
 
-_QUIET_S = 30
+_WAIT_S = 30
 
 
 def run_tasks(
@@ -36,12 +36,12 @@ def run_tasks(
         for index in range(len(tasks)):
             submit(index)
         while running:
-            ready = ray.wait(list(running), timeout=_QUIET_S, fetch_local=False)[0]
+            ready = ray.wait(list(running), timeout=_WAIT_S, fetch_local=False)[0]
             if not ready:
-                _require_room(placement)
+                _require_capacity(placement)
                 continue
             stream: Any = ready[0]
-            # Going to the back of the line keeps a talkative task from hiding the others.
+            # Round robin, so that a task with many events does not starve the others.
             index = running[stream] = running.pop(stream)
             try:
                 payload: Any = ray.get(next(stream))
@@ -66,9 +66,9 @@ def run_tasks(
             ray.cancel(stream, force=True)
 
 
-def _require_room(placement: Placement) -> None:
+def _require_capacity(placement: Placement) -> None:
     """Ray would queue a task for ever once the last node that can hold it has left."""
-    obtain("GPU" if placement.gpus else "CPU")
+    request_node("GPU" if placement.gpus else "CPU")
     if not any(n.cpus >= placement.cpus and n.gpus >= placement.gpus for n in connection.nodes()):
         raise CxrflowError(
             "The Ray cluster has lost every node that can hold this job's tasks. "

@@ -12,10 +12,10 @@ from cxrflow.imaging.grey import extent, finite, luma, map_levels, to_grey, to_l
 
 Curve = Callable[[np.ndarray], np.ndarray]
 
-# A stored window or VOI table is believed if it leaves this share of the picture between black
+# A stored window or VOI LUT is used if it leaves this share of the picture between black
 # and white, and spreads the picture over this many grey levels.
-_LEAST_SHARE_SHOWN = 0.05
-_LEAST_SPREAD = 32
+_MIN_UNCLIPPED_SHARE = 0.05
+_MIN_LEVELS = 32
 # But not if it clips this share to one end, and that holds so many times the variation it shows.
 _MUCH_CLIPPED, _MOST_HIDDEN = 0.25, 4
 _PROBE_SIDE = 128
@@ -56,7 +56,7 @@ def _without_padding(samples: np.ndarray, dataset: Dataset) -> np.ndarray | None
     if not ends or samples.dtype.kind == "f":
         return finite(samples)
     ends += _numbers(dataset, "PixelPaddingRangeLimit")
-    # The cast mends a value that was written as unsigned for signed samples, or the reverse.
+    # The cast repairs a value that was written as unsigned for signed samples, or the reverse.
     limits = np.array(ends, np.int64).astype(samples.dtype)
     return (samples < limits.min()) | (samples > limits.max())
 
@@ -85,8 +85,8 @@ def _attenuation_curve(probe: np.ndarray, invert: bool, dataset: Dataset) -> Cur
 
 def _modality_curve(probe: np.ndarray, dataset: Dataset) -> Curve:
     for item in dataset.get("ModalityLUTSequence") or []:
-        if (table := _table(item, probe, dataset)) is not None:
-            return partial(_look_up, *table)
+        if (table := _read_lut(item, probe, dataset)) is not None:
+            return partial(_apply_lut, *table)
     slope = [*_numbers(dataset, "RescaleSlope"), 1.0][0] or 1.0
     intercept = [*_numbers(dataset, "RescaleIntercept"), 0.0][0]
     return lambda values: values * slope + intercept
@@ -102,7 +102,7 @@ def _choose_voi(
     """The first stored VOI curve that shows the picture, or else a line over its whole range."""
     values = modality(probe)
     for voi in _stored_vois(values, dataset):
-        if _shows(voi, values, selective=dataset.get("Modality") == "CT"):
+        if _is_usable(voi, values, selective=dataset.get("Modality") == "CT"):
             return voi
 
     # As in the other formats, eight bits are taken to be grey levels already.
@@ -113,7 +113,7 @@ def _choose_voi(
     return partial(to_levels, low=low, high=high)
 
 
-def _shows(voi: Curve, values: np.ndarray, selective: bool) -> bool:
+def _is_usable(voi: Curve, values: np.ndarray, selective: bool) -> bool:
     """A curve may clip a plain background, but one left from other data clips the anatomy.
 
     So does a `selective` one, which is meant to show a single tissue.
@@ -122,7 +122,7 @@ def _shows(voi: Curve, values: np.ndarray, selective: bool) -> bool:
     darkest, lightest = extent(levels)
     below, above = (levels == end for end in voi(np.array([-1e15, 1e15])))
     between = values[~(below | above)]
-    if lightest - darkest < _LEAST_SPREAD or between.size < _LEAST_SHARE_SHOWN * values.size:
+    if lightest - darkest < _MIN_LEVELS or between.size < _MIN_UNCLIPPED_SHARE * values.size:
         return False
     return selective or not any(
         end.mean() >= _MUCH_CLIPPED and _variation(values[end]) > _MOST_HIDDEN * _variation(between)
@@ -137,13 +137,13 @@ def _variation(values: np.ndarray) -> float:
 
 def _stored_vois(values: np.ndarray, dataset: Dataset) -> Iterator[Curve]:
     for item in dataset.get("VOILUTSequence") or []:
-        if (table := _table(item, values, dataset)) is not None:
+        if (table := _read_lut(item, values, dataset)) is not None:
             first, entries = table
             bits = [*item.LUTDescriptor, 0][2]
             if bits <= 16 and entries.max() < 2**bits:
-                yield partial(_look_up, first, to_levels(entries, 0, 2**bits - 1))
-            # For a table that misstates its bits, as 16 over entries of 12 often does.
-            yield partial(_look_up, first, to_levels(entries, *extent(entries)))
+                yield partial(_apply_lut, first, to_levels(entries, 0, 2**bits - 1))
+            # For a LUT that misstates its bits, as 16 over entries of 12 often does.
+            yield partial(_apply_lut, first, to_levels(entries, *extent(entries)))
     function = dataset.get("VOILUTFunction")
     centres, widths = _numbers(dataset, "WindowCenter"), _numbers(dataset, "WindowWidth")
     for centre, width in zip(centres, widths, strict=False):
@@ -158,7 +158,9 @@ def _window(centre: float, width: float, function: str | None, values: np.ndarra
     return to_levels(values, low, low + width - (function != "LINEAR_EXACT"))
 
 
-def _table(item: Dataset, values: np.ndarray, dataset: Dataset) -> tuple[float, np.ndarray] | None:
+def _read_lut(
+    item: Dataset, values: np.ndarray, dataset: Dataset
+) -> tuple[float, np.ndarray] | None:
     """The first input value and the entries of a lookup table for `values`, or None if blank."""
     descriptor, data = item.get("LUTDescriptor"), item.get("LUTData")
     if not descriptor or not data:
@@ -174,7 +176,7 @@ def _table(item: Dataset, values: np.ndarray, dataset: Dataset) -> tuple[float, 
     return first, np.array(data, np.float64, ndmin=1)[:count]
 
 
-def _look_up(first: float, entries: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _apply_lut(first: float, entries: np.ndarray, values: np.ndarray) -> np.ndarray:
     return entries.take(np.rint(values - first).astype(np.intp), mode="clip")
 
 

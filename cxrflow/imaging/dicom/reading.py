@@ -10,22 +10,10 @@ from pydicom.multival import MultiValue
 
 from cxrflow.imaging.dicom.display import display
 from cxrflow.imaging.dicom.samples import read_samples
-from cxrflow.imaging.formats import MAX_FILE_BYTES
+from cxrflow.imaging.formats import MAX_FILE_BYTES, TAGS
 from cxrflow.imaging.grey import Decoded
 from cxrflow.imaging.refusals import RefusedImage, check_file_size, check_shape, truncated
 
-_KEYWORDS = {
-    "patient_id": "PatientID",
-    "study_uid": "StudyInstanceUID",
-    "instance_uid": "SOPInstanceUID",
-    "view": "ViewPosition",
-    "modality": "Modality",
-    "body_part": "BodyPartExamined",
-    "age": "PatientAge",
-    "sex": "PatientSex",
-    "manufacturer": "Manufacturer",
-    "issuer": "IssuerOfPatientID",
-}
 _PIXEL_TAGS = (0x7FE00008, 0x7FE00009, 0x7FE00010)
 _UNDEFINED_LENGTH = 0xFFFFFFFF
 
@@ -104,7 +92,7 @@ def _inflate(deflated: bytes) -> bytes:
 
 def _tags(dataset: Dataset) -> dict[str, str]:
     tags = {}
-    for name, keyword in _KEYWORDS.items():
+    for name, keyword in TAGS.items():
         value = dataset.get(keyword)
         parts = value if isinstance(value, MultiValue) else [value]
         if text := "\\".join(part for part in parts if isinstance(part, str)).strip(" \0"):

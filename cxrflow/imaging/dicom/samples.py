@@ -27,7 +27,7 @@ def read_samples(dataset: Dataset) -> tuple[np.ndarray, str]:
     if syntax in uid.UncompressedTransferSyntaxes:
         samples = _native(dataset)
     elif syntax == uid.RLELossless:
-        samples = _run_length(dataset)
+        samples = _rle(dataset)
     elif syntax in uid.JPEG2000TransferSyntaxes:
         samples = _with_sign(_jpeg_2000(_frame(dataset)), dataset)
         photometric = "RGB" if photometric in ("YBR_ICT", "YBR_RCT") else photometric
@@ -66,8 +66,8 @@ def _frame(dataset: Dataset) -> bytes:
     return frames[0]
 
 
-def _run_length(dataset: Dataset) -> np.ndarray:
-    """pydicom's own decoder is a Python loop, which is slow and holds the interpreter lock."""
+def _rle(dataset: Dataset) -> np.ndarray:
+    """pydicom's own decoder is a Python loop, which is slow and holds the GIL."""
     frame = _frame(dataset)
     dtype = np.dtype(f"<u{dataset.BitsAllocated // 8}")
     shape = (dataset.SamplesPerPixel, dataset.Rows, dataset.Columns)
@@ -76,12 +76,12 @@ def _run_length(dataset: Dataset) -> np.ndarray:
     bounds = [63, *offsets[:count], len(frame)]
     if count != shape[0] * dtype.itemsize or bounds != sorted(set(bounds)):
         raise RefusedImage("unreadable: the table of RLE segments is damaged")
-    planes = _unpack_runs(frame, dtype, math.prod(shape) * dtype.itemsize)
+    planes = _decode_rle(frame, dtype, math.prod(shape) * dtype.itemsize)
     samples = _stored_bits(np.frombuffer(planes, dtype).reshape(shape), dataset)
     return np.moveaxis(samples, 0, -1) if shape[0] > 1 else samples[0]
 
 
-def _unpack_runs(frame: bytes, dtype: np.dtype, size: int) -> bytes:
+def _decode_rle(frame: bytes, dtype: np.dtype, size: int) -> bytes:
     """Zeros may pad a frame, but it has no end marker, and the first few of them may be data."""
     zeros = len(frame.rstrip(b"\0"))
     for end in (len(frame), *range(zeros, min(zeros + 4, len(frame)))):

@@ -21,7 +21,7 @@ def checksums(rows: pa.Table) -> np.ndarray:
 def altered(rows: pa.Table) -> np.ndarray:
     """A mask of the whole rows that do not match their checksum.
 
-    A row from before format 2 has none, and then only a vector of zeros gives damage away.
+    A row from before format 2 has none, and then only a vector of zeros shows damage.
     """
     names, verdict = rows.column_names, pa.nulls(len(rows), pa.bool_())
     if CHECKSUM.name in names:
@@ -37,7 +37,7 @@ def _of_fields(names: list[str], columns: list[pa.Array]) -> np.ndarray:
     total = np.zeros(len(columns[0]), np.uint64)
     for name, column in zip(names, columns, strict=True):
         if column.null_count < len(column):
-            total += _mixed(_of_values(column) * np.uint64(_hash(name.encode()) | 1))
+            total += _avalanche(_of_values(column) * np.uint64(_hash(name.encode()) | 1))
     return total
 
 
@@ -55,7 +55,7 @@ def _of_values(values: pa.Array) -> np.ndarray:
         return _of_values(values.cast(pa.uint8()))
     if pa.types.is_primitive(kind):
         bits = _bytes(values, count).view(f"<u{kind.byte_width}")[:, 0]
-        return _mixed(bits.astype(np.uint64)) + np.uint64(1)
+        return _avalanche(bits.astype(np.uint64)) + np.uint64(1)
     if pa.types.is_fixed_size_binary(kind):
         return np.fromiter(map(_hash, _bytes(values, count)), np.uint64, count)
     if not pa.types.is_nested(kind):
@@ -66,7 +66,9 @@ def _of_values(values: pa.Array) -> np.ndarray:
     lengths = np.asarray(values.value_lengths(), np.int64)
     ends = lengths.cumsum()
     places = np.arange(len(items)) - np.repeat(ends - lengths, lengths)
-    sums = np.append(np.uint64(0), _mixed(_of_values(items) + places.astype(np.uint64)).cumsum())
+    sums = np.append(
+        np.uint64(0), _avalanche(_of_values(items) + places.astype(np.uint64)).cumsum()
+    )
     return sums[ends] - sums[ends - lengths] + lengths.astype(np.uint64) + np.uint64(1)
 
 
@@ -76,7 +78,7 @@ def _bytes(values: pa.Array, rows: int) -> np.ndarray:
     return data.reshape(rows, -1)
 
 
-def _mixed(words: np.ndarray) -> np.ndarray:
-    """One to one, with 0 kept, and each bit in reach of all the others."""
+def _avalanche(words: np.ndarray) -> np.ndarray:
+    """A bijective bit mixer that maps 0 to 0."""
     words = (words ^ (words >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
     return words ^ (words >> np.uint64(29))

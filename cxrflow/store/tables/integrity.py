@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cxrflow import locations
+from cxrflow.store.tables import lance_private
 from cxrflow.store.tables.checksums import CHECKSUM, altered
 from cxrflow.store.tables.table import KEY_INDEX, Table, key_filters
 
@@ -36,23 +37,21 @@ def find_damage(table: Table, dataset: lance.LanceDataset) -> Damage:
             for rows in _batches(table, fragment):
                 ids, rows = rows["_rowid"], rows.drop_columns("_rowid")
                 rows.validate(full=True)
-                mask, sealed = altered(rows), _has_checksum(rows)
-                if (mask & ~sealed).any():
+                mask, checked = altered(rows), _has_checksum(rows)
+                if (mask & ~checked).any():
                     raise ValueError("Its neighbours, with no checksum, may be damaged too.")
                 bad += ids.filter(mask).to_pylist()
-                unchecked += int((~sealed).sum())
+                unchecked += int((~checked).sum())
             damage.rows += bad
             damage.unchecked += unchecked
 
-        files = [f"data/{file.path}" for file in fragment.metadata.files]
-        if deletions := fragment.metadata.deletion_file:
-            files.append(str(deletions.path(fragment.fragment_id)))
+        files = [*lance_private.data_files(fragment), *lance_private.deletion_files(fragment)]
         if _is_corrupt(scan, [f"{table.location}/{file}" for file in files]):
             damage.fragments[fragment.fragment_id] = fragment.physical_rows
 
     # An index is tested by using it, which needs the rows to be sound.
     for index in [] if damage.fragments or damage.rows else dataset.describe_indices():
-        folders = (f"{table.location}/_indices/{segment.uuid}" for segment in index.segments)
+        folders = (f"{table.location}/{folder}" for folder in lance_private.index_folders(index))
         files = [file.location for folder in folders for file in locations.files_under(folder)]
         if not files or _is_corrupt(partial(_use_index, table, dataset, index.name), files):
             damage.indices.append(index.name)
@@ -60,7 +59,7 @@ def find_damage(table: Table, dataset: lance.LanceDataset) -> Damage:
 
 
 def drop_damage(table: Table, dataset: lance.LanceDataset, damage: Damage) -> None:
-    """Needs the store alone. Indices go with any damage, and are built again from the rows."""
+    """Needs an exclusive lease. Indices are dropped with any damage, and rebuilt from the rows."""
     for index in dataset.describe_indices():
         dataset.drop_index(index.name)
     if damage.fragments:
@@ -72,7 +71,7 @@ def drop_damage(table: Table, dataset: lance.LanceDataset, damage: Damage) -> No
 
 
 def add_checksums(table: Table, dataset: lance.LanceDataset) -> None:
-    """Write again the rows that have no checksum, trusting them as they are now."""
+    """Rewrite the rows that have no checksum, trusting them as they are now."""
     for fragment in dataset.get_fragments():
         for rows in _batches(table, fragment):
             table.upsert(table.completed(rows.filter(~_has_checksum(rows))))
@@ -122,7 +121,7 @@ def _fails(read: Callable[[], None]) -> bool:
     except (KeyboardInterrupt, SystemExit, MemoryError):
         raise
     except BaseException as error:  # A panic in Lance is not an Exception.
-        if any(sign in str(error) for sign in ("os error", "S3 error")):
+        if lance_private.STORAGE_FAILURE.search(str(error)):
             raise
         return True
     return False

@@ -1,10 +1,11 @@
 """One primary-keyed Lance table that any number of jobs may write at once."""
 
 import contextlib
-import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
+from functools import reduce
+from operator import and_
 from typing import Any, TypeAlias
 
 import lance
@@ -12,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cxrflow.locations import files_under, remove, sync_folders
+from cxrflow.store.tables import lance_private
 from cxrflow.store.tables.checksums import CHECKSUM, altered, checksums
 from cxrflow.store.tables.spec import TableSpec
 from cxrflow.store.tables.versions import DamagedTable, create_dataset, open_dataset
@@ -24,22 +26,19 @@ _RETRIES, _RETRY_TIME = 200, timedelta(minutes=10)
 _UNINDEXED_ROWS = 2_000
 _SMALL_FRAGMENTS = 32
 _FRAGMENT_BYTES = 64 << 20
-_REWRITTEN_AT_ONCE = 16 * _FRAGMENT_BYTES
+_COMPACTION_BYTES = 16 * _FRAGMENT_BYTES
 _KEY_BYTES = 64
 _OLD_VERSION = timedelta(hours=1)  # Far longer than any one read or commit holds a version.
-_VERSIONS_BETWEEN_SWEEPS = 64
-_BOOKKEEPING = {"image_id", "precision"}
+_VERSIONS_PER_CLEANUP = 64
+_UNCHECKED_COLUMNS = {"image_id", "precision"}
 
 NewRows: TypeAlias = pa.Table | Sequence[Mapping[str, Any]]
 
 
 def matching(**values: object) -> pc.Expression:
     """A filter on equal values. Expressions, unlike filter strings, need no quoting."""
-    condition = None
-    for column, value in values.items():
-        equal = pc.field(column) == value
-        condition = equal if condition is None else condition & equal
-    return condition
+    equalities = [pc.field(column) == value for column, value in values.items()]
+    return reduce(and_, equalities) if equalities else None
 
 
 class Table:
@@ -58,10 +57,10 @@ class Table:
         dataset = self._open()
         if dataset is None:
             return self.spec.schema.empty_table().select(columns)
-        checked = self.spec.of_step and not _BOOKKEEPING.issuperset(columns)
+        checked = self.spec.of_step and not _UNCHECKED_COLUMNS.issuperset(columns)
         stored = dataset.schema.names
         wanted = stored if checked else [name for name in columns if name in stored]
-        with self._blamed():
+        with self._reporting_damage():
             rows = dataset.to_table(columns=wanted or stored[:1], filter=where)
         if checked and altered(rows).any():
             raise DamagedTable(self.location, "a row does not match its checksum")
@@ -114,7 +113,7 @@ class Table:
 
     def delete(self, where: pc.Expression) -> None:
         dataset = self._open()
-        with self._blamed():
+        with self._reporting_damage():
             if dataset is not None and dataset.count_rows(where):
                 dataset.delete(where, conflict_retries=_RETRIES, retry_timeout=_RETRY_TIME)
 
@@ -125,20 +124,16 @@ class Table:
             self.delete(where if within is None else where & within)
 
     def tidy(self, *, now: bool = False) -> None:
-        """Merge small fragments and update the key index, ``now`` or when either is due."""
+        """Compact small fragments and update the key index, ``now`` or when either is due."""
         dataset = self._open()
         if dataset is None:
             return
         # Losing a race to another writer costs nothing: the next job tidies instead.
-        with contextlib.suppress(OSError, RuntimeError), self._blamed():
+        with contextlib.suppress(OSError, RuntimeError), self._reporting_damage():
             target = self._fragment_rows()
             small = [f for f in dataset.get_fragments() if f.physical_rows < target // 2]
             # Rewriting the same few rows adds versions, but no fragments.
-            if (
-                now
-                or len(small) >= _SMALL_FRAGMENTS
-                or dataset.version % _VERSIONS_BETWEEN_SWEEPS < 2
-            ):
+            if now or len(small) >= _SMALL_FRAGMENTS or dataset.version % _VERSIONS_PER_CLEANUP < 2:
                 self._index(dataset, allowed_lag=0)
                 dataset.optimize.compact_files(target_rows_per_fragment=target)
                 _drop_old_versions(dataset)
@@ -146,18 +141,18 @@ class Table:
                 self._index(dataset, allowed_lag=_UNINDEXED_ROWS)
 
     def purge(self) -> None:
-        """Leave no byte of deleted rows, old versions or unfinished writes. Run it alone."""
+        """Erase deleted rows, old versions and unfinished writes. Needs an exclusive lease."""
         dataset = self._open()
         if dataset is None:
             return
-        with self._blamed():
+        with self._reporting_damage():
             for name in _indices(dataset):
                 dataset.drop_index(name)  # An index holds the paths or vectors of deleted rows.
             # A few fragments at a time, so that a table larger than the free space can be purged.
             while dataset.optimize.compact_files(
                 target_rows_per_fragment=self._fragment_rows(),
                 materialize_deletions_threshold=0.0,
-                max_source_bytes=_REWRITTEN_AT_ONCE,
+                max_source_bytes=_COMPACTION_BYTES,
             ).fragments_removed:
                 dataset.cleanup_old_versions(timedelta(0), error_if_tagged_old_versions=False)
             self._index(dataset, allowed_lag=0)
@@ -166,28 +161,23 @@ class Table:
         self.drop_history()
 
     def drop_history(self) -> None:
-        """Delete old versions and unfinished writes, which needs no free space. Run it alone."""
+        """Delete old versions and unfinished writes. Needs an exclusive lease, but no space."""
         dataset = self._open()
         if dataset is None:
             return
         for tag in dataset.tags.list():
             dataset.tags.delete(tag)
-        with self._blamed():
+        with self._reporting_damage():
             dataset.cleanup_old_versions(timedelta(0), delete_unverified=True)
-        # A write that was killed before it took its name is a temporary file to Lance.
+        # A write that was killed before its rename leaves a temporary file, which Lance ignores.
         for file in files_under(self.location):
-            if re.search(r"/\.tmp[^/]*$|#\d+$", file.location):
+            if lance_private.TEMPORARY_FILE.search(file.location):
                 remove(file.location)
         sync_folders(self.location)
 
     def _index(self, dataset: lance.LanceDataset, allowed_lag: int) -> None:
-        if self.spec.index is None:
-            return
-        indices = _indices(dataset)
-        if KEY_INDEX not in indices:
+        if self.spec.index and not update_index(dataset, KEY_INDEX, allowed_lag):
             dataset.create_scalar_index(self.spec.index, "BTREE", name=KEY_INDEX)
-        elif dataset.count_rows() - indices[KEY_INDEX].num_rows_indexed > allowed_lag:
-            dataset.optimize.optimize_indices(index_names=[KEY_INDEX])
 
     def _fragment_rows(self) -> int:
         return _FRAGMENT_BYTES // self.row_bytes()
@@ -218,9 +208,9 @@ class Table:
         merge = dataset.merge_insert(self.spec.keys).when_not_matched_insert_all()
         if replace:
             merge = merge.when_matched_update_all()
-        merge = merge.use_index(self._index_pays(dataset, len(table)))
+        merge = merge.use_index(self._should_use_index(dataset, len(table)))
         merge = merge.conflict_retries(_RETRIES).retry_timeout(_RETRY_TIME)
-        with self._blamed():
+        with self._reporting_damage():
             merge.execute(table.select(dataset.schema.names))
 
     def _with_columns(self, schema: pa.Schema) -> lance.LanceDataset:
@@ -246,16 +236,16 @@ class Table:
         return rows
 
     @contextlib.contextmanager
-    def _blamed(self) -> Iterator[None]:
-        """Say what to do about a file that is missing or cannot be parsed."""
+    def _reporting_damage(self) -> Iterator[None]:
+        """Raise DamagedTable for a file that is missing or cannot be parsed."""
         try:
             yield
         except (OSError, ValueError, RuntimeError) as error:
-            if re.search(r"not found:|corrupt|invalid range|Error\(Arrow", str(error), re.I):
+            if lance_private.BAD_FILE.search(str(error)):
                 raise DamagedTable(self.location, error) from error
             raise
 
-    def _index_pays(self, dataset: lance.LanceDataset, new_rows: int) -> bool:
+    def _should_use_index(self, dataset: lance.LanceDataset, new_rows: int) -> bool:
         """Through the index, a merge reads every column of the rows that are not indexed yet, which
         in a long job is all that it has stored. Without it, a merge reads every row's key."""
         if (index := _indices(dataset).get(KEY_INDEX)) is None:
@@ -274,6 +264,14 @@ def _drop_old_versions(dataset: lance.LanceDataset) -> None:
         dataset.cleanup_old_versions(
             timedelta(0), versions=replaced, error_if_tagged_old_versions=False
         )
+
+
+def update_index(dataset: lance.LanceDataset, name: str, allowed_lag: int) -> bool:
+    """Index the new rows if there are over ``allowed_lag``. False if there is no such index."""
+    index = _indices(dataset).get(name)
+    if index is not None and dataset.count_rows() - index.num_rows_indexed > allowed_lag:
+        dataset.optimize.optimize_indices(index_names=[name])
+    return index is not None
 
 
 def _indices(dataset: lance.LanceDataset) -> dict[str, Any]:

@@ -1,8 +1,7 @@
-"""Opening a Lance table at its newest whole version, and creating one."""
+"""Opening a Lance table at its newest intact version, and creating one."""
 
 import fcntl
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -11,9 +10,7 @@ import pyarrow as pa
 
 from cxrflow import locations
 from cxrflow.errors import CxrflowError
-
-_MANIFEST = re.compile(r"(\d{20})\.manifest")
-_MAGIC = b"LANC"
+from cxrflow.store.tables import lance_private
 
 
 class DamagedTable(CxrflowError):
@@ -31,10 +28,10 @@ def open_dataset(location: str, session: lance.Session | None) -> lance.LanceDat
         return lance.dataset(location, session=session, storage_options=_options(location))
     except ValueError as error:
         # Lance raises the same type when the storage fails, which must never read as empty.
-        if re.match(r"Dataset at path .* was not found", str(error), re.DOTALL):
+        if lance_private.NO_TABLE.search(str(error)):
             return None
-        with _alone(f"{location}/_versions"):
-            return _last_whole(location, error)
+        with _locked(f"{location}/{lance_private.VERSIONS_FOLDER}"):
+            return _last_intact(location, error)
 
 
 def create_dataset(location: str, schema: pa.Schema, session: lance.Session) -> lance.LanceDataset:
@@ -64,20 +61,19 @@ def _options(location: str) -> dict[str, str]:
     return lance_options()
 
 
-def _last_whole(location: str, failure: Exception) -> lance.LanceDataset | None:
+def _last_intact(location: str, failure: Exception) -> lance.LanceDataset | None:
     """Step back over the versions that a power cut tore, and free their numbers for new commits."""
     sizes = {file.location: file.size for file in locations.files_under(location)}
-    # Names count down from the largest 64-bit number, so the newest version sorts first.
-    manifests = sorted(path for path in sizes if _MANIFEST.fullmatch(path.rpartition("/")[2]))
+    manifests = sorted(filter(lance_private.MANIFEST.search, sizes), key=lance_private.version_of)
     torn: list[str] = []
     dataset = None
-    for manifest in manifests:
-        dataset = _opened(location, manifest)
+    for manifest in reversed(manifests):
+        dataset = _open_manifest(location, manifest)
         if dataset is not None and (not torn or _has_its_files(dataset, location, sizes)):
             break
         torn.append(manifest)
     else:
-        if not torn or _version(torn[-1]) > 1:
+        if not torn or lance_private.version_of(torn[-1]) > 1:
             raise DamagedTable(location, "no version of it is whole") from failure
         dataset = None
     with suppress(OSError, CxrflowError):  # A read-only store can still be read.
@@ -86,40 +82,35 @@ def _last_whole(location: str, failure: Exception) -> lance.LanceDataset | None:
     return dataset
 
 
-def _opened(location: str, manifest: str) -> lance.LanceDataset | None:
+def _open_manifest(location: str, manifest: str) -> lance.LanceDataset | None:
     """None only if the fault lies in the manifest's own bytes."""
-    if not locations.read_bytes(manifest).endswith(_MAGIC):
+    if not locations.read_bytes(manifest).endswith(lance_private.MANIFEST_MAGIC):
         return None
     try:
-        return lance.dataset(location, _version(manifest), storage_options=_options(location))
+        version = lance_private.version_of(manifest)
+        return lance.dataset(location, version, storage_options=_options(location))
     except ValueError as error:
-        if re.search(r"corrupt|protobuf|invalid format", str(error), re.IGNORECASE):
+        if lance_private.BAD_MANIFEST.search(str(error)):
             return None
         raise OSError(f"Cannot open {location}: {error}") from error
 
 
-def _version(manifest: str) -> int:
-    return 2**64 - 1 - int(manifest.rpartition("/")[2].partition(".")[0])
-
-
 def _has_its_files(dataset: lance.LanceDataset, location: str, sizes: dict[str, int]) -> bool:
-    fragments = [fragment.metadata for fragment in dataset.get_fragments()]
-    data = [file for fragment in fragments for file in fragment.files]
-    deletions = [f.deletion_file.path(f.id) for f in fragments if f.deletion_file]
-    indices = tuple(
-        f"{location}/_indices/{segment.uuid}/"
-        for index in dataset.describe_indices()
-        for segment in index.segments
+    for fragment in dataset.get_fragments():
+        data, deletions = lance_private.data_files(fragment), lance_private.deletion_files(fragment)
+        if any(sizes.get(f"{location}/{path}") != size for path, size in data.items()):
+            return False
+        if not all(sizes.get(f"{location}/{path}") for path in deletions):
+            return False
+    folders = (
+        f for index in dataset.describe_indices() for f in lance_private.index_folders(index)
     )
-    return (
-        all(sizes.get(f"{location}/data/{file.path}") == file.file_size_bytes for file in data)
-        and all(sizes.get(f"{location}/{path}") for path in deletions)
-        and all(size for path, size in sizes.items() if path.startswith(indices))
-    )
+    indices = tuple(f"{location}/{folder}/" for folder in folders)
+    return all(size for path, size in sizes.items() if path.startswith(indices))
 
 
 @contextmanager
-def _alone(folder: str) -> Iterator[None]:
+def _locked(folder: str) -> Iterator[None]:
     """Keep a second process from deleting the commit that the first made under a freed number."""
     if locations.is_remote(folder):
         yield
