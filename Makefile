@@ -7,7 +7,7 @@ BIN = $(VENV)/bin
 SWAP_FAISS = $(BIN)/pip uninstall --quiet --yes faiss-cpu faiss-gpu && $(BIN)/pip install --quiet faiss-gpu
 KEEP_FAISS_GPU = if $(BIN)/pip show faiss-gpu >/dev/null 2>&1; then $(SWAP_FAISS); fi
 
-.PHONY: demo install test soak bench lint faiss-gpu
+.PHONY: demo install test test-quick soak bench lint faiss-gpu
 
 demo: install
 	$(BIN)/cxrflow demo
@@ -16,6 +16,9 @@ install: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-quick: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
 
 soak: $(VENV)/.installed-dev
 	CXRFLOW_SOAK=1 $(BIN)/python -m pytest --numprocesses 2 tests/faults $(ARGS)

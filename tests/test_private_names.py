@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 OWNERS = {
+    "lance": "store/tables/lance_private.py",
     "ray": "engine/cluster/ray_private.py",
     "timm": "nets/pretrained.py",
     "torch": "nets/torch_private.py",
@@ -29,6 +30,7 @@ def dotted_names(path):
 
 @pytest.mark.parametrize("library", OWNERS)
 def test_the_installed_version_is_inside_a_bound_with_an_upper_end(library):
+    library = {"lance": "pylance"}.get(library, library)
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     (bound,) = (r.specifier for r in map(Requirement, listed) if r.name == library)
     assert any(part.operator == "<" for part in bound)
@@ -46,3 +48,9 @@ def test_no_other_module_imports_or_spells_out_a_private_name():
     }
     assert ("ray", OWNERS["ray"]) in users
     assert users <= OWNERS.items()
+
+
+def test_no_other_module_names_a_folder_inside_a_lance_table():
+    inner = re.compile(r"""["/]_(versions|indices|deletions|transactions)\b""")
+    users = [path for path in (ROOT / "cxrflow").rglob("*.py") if inner.search(path.read_text())]
+    assert users == [ROOT / "cxrflow" / OWNERS["lance"]]

@@ -22,7 +22,7 @@ def _load_metadata(worker: Worker) -> Compute:
 
     def compute(ids: list[str], inputs: list[Any]) -> dict[str, pa.Array]:
         rows = [
-            {"image_id": image_id, "signature": signature(image.pixels[KEPT_SIZE])} | image.facts
+            {"image_id": image_id, "signature": signature(image.pixels[KEPT_SIZE])} | image.metadata
             for image_id, image in zip(ids, inputs[0], strict=True)
         ]
         table = pa.Table.from_pylist([row | VERSIONS for row in rows], step_tables.IMAGES.schema)

@@ -28,7 +28,7 @@ _SERVE = "import sys; from cxrflow.imaging.isolated import _serve; _serve(int(sy
 
 @dataclass(frozen=True)
 class Resized:
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
     """width, height, format, bit_depth and the DICOM tags that are present."""
     pixels: dict[int, np.ndarray]
 

@@ -12,6 +12,7 @@ from cxrflow.store.artifacts import Artifacts, Checkpoints, Intent
 from cxrflow.store.schemas import FIXED, FORMAT_VERSION
 from cxrflow.store.step_tables import step_table
 from cxrflow.store.tables.checksums import CHECKSUM
+from cxrflow.store.tables.lance_private import VERSIONS_FOLDER
 from cxrflow.store.tables.spec import TableSpec
 from cxrflow.store.tables.table import Table
 from cxrflow.store.tables.versions import open_dataset
@@ -122,7 +123,7 @@ class Store:
 
     def drop_table(self, name: str) -> None:
         # Versions go first, so that an interrupted drop leaves no table with missing data.
-        locations.remove(f"{self._table_location(name)}/_versions")
+        locations.remove(f"{self._table_location(name)}/{VERSIONS_FOLDER}")
         locations.remove(self._table_location(name))
         self.clear_cache()
 
