@@ -13,7 +13,6 @@ from typing import Annotated, Any, Literal, TypeVar, cast, get_args
 from cxrflow.errors import CxrflowError
 from cxrflow.locations import Location, absolute
 
-LABEL_FILES = ("table", "train_list", "test_list")
 EngineKind = Literal["auto", "inline", "ray"]
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "fp32", "bf16"]

@@ -13,6 +13,7 @@ import pyarrow as pa
 from cxrflow.data import ingest
 from cxrflow.data.datasets import require_dataset
 from cxrflow.data.ingest import IngestResult
+from cxrflow.data.layouts.spec import LayoutInfo, list_layouts
 from cxrflow.data.sources.files import Source
 from cxrflow.errors import CxrflowError
 from cxrflow.evaluation import ablate
@@ -282,6 +283,10 @@ class Workspace:
             {"name": key, "description": load_recipe(key).description, "toml": file.read_text()}
             for key, file in files.items()
         ]
+
+    def layouts(self) -> list[LayoutInfo]:
+        """The built-in layouts: how each published dataset names its files and tables."""
+        return list_layouts()
 
     def verify(self, *, repair: bool = False) -> Verdict:
         """Read the whole store for damage. ``repair`` drops what is damaged and can be rebuilt."""

@@ -29,6 +29,7 @@ _PRINTERS: dict[str, Callable[[Output, Any], None]] = {
     "explain": listings.explanation,
     "ablate": listings.ablations,
     "recipes": listings.recipes,
+    "layouts": ingested.layouts,
     "verify": summaries.verdict,
     "compact": summaries.cleaned,
     "remove": summaries.cleaned,

@@ -180,6 +180,7 @@ _READS = {
         "List the built-in recipes.",
         _argument("name", "Print this recipe's TOML, to start your own.", default=None),
     ),
+    "layouts": _command("List the layouts of published datasets."),
 }
 
 _UPKEEP = {
