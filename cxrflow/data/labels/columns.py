@@ -132,7 +132,7 @@ def _by_content(table: TextTable, role: str, free: list[int]) -> list[int]:
     if role == "path":
         return [at for at in free if table.names_images(at)]
     if role == "label" and not table.has_header:
-        rest = [at for at in free if not _holds_parts(table, at)]
+        rest = [at for at in free if table.is_filled(at) and not _holds_parts(table, at)]
         return rest if len(rest) == 1 else []
     return []
 

@@ -1,6 +1,6 @@
 """Fit a layout to the given tables and files, and let it select an ordinary label table."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cxrflow.data.images import counts
 from cxrflow.data.labels.columns import Named, choose_columns, headed, quote
 from cxrflow.data.labels.records import LabelTable, label_table
 from cxrflow.data.labels.tables import TextTable
@@ -103,7 +104,7 @@ class Fit:
             if wanted and name not in kept and name.rstrip("_1234") not in _ORIGIN:
                 kept[name] = cells
         files = " and ".join(table.path.name for table in self.used) or "the files"
-        source = Path(f"{files} (as the layout {self.layout.name} reads it)")
+        source = Path(f"What the layout {self.layout.name} selects from {files}")
         return TextTable(source, list(kept), list(kept.values()), np.arange(len(rows)) + 1)
 
     def _stacked(self, name: str) -> pa.Table:
@@ -113,6 +114,11 @@ class Fit:
         blank = pa.schema(dict.fromkeys([*known, "table_name"], pa.string()) | {"line": pa.int64()})
         parts = []
         for table in self.tables[name]:
+            for cause, _ in _strays(own, table):
+                raise CxrflowError(
+                    f"{table.path} {cause} by the layout {self.layout.name}. Correct that row, or "
+                    "give --layout none to read the table as it is."
+                )
             spelt = {
                 at: n for n in [*self.layout.findings, *known] for at in headed(table.header, n)
             }
@@ -158,9 +164,21 @@ def _misfit(signature: Signature, table: TextTable) -> str | None:
     """Why a table is not of this signature."""
     if lacking := [name for name in signature.columns if not headed(table.header, name)]:
         return f"lacks {quote(lacking)} among {quote(table.header, 8)}"
+    for cause, most in _strays(signature, table):
+        if most:
+            return cause
+    return None
+
+
+def _strays(signature: Signature, table: TextTable) -> Iterator[tuple[str, bool]]:
+    """The first cell of each column that has not the expected form, and whether most have not."""
     for name, form in signature.cells.items():
         for at in headed(table.header, name):
-            for cell in table.distinct(at):
-                if cell and not form.fullmatch(cell):
-                    return f"has {cell[:60]!r} under {name!r}, where '{form.pattern}' is expected"
-    return None
+            cells = counts(table.filled(at).drop_null())
+            if strays := [cell for cell in cells if not form.fullmatch(cell)]:
+                line = table.lines[pc.index(table.columns[at], strays[0]).as_py()]
+                yield (
+                    f"has {strays[0][:60]!r} under {name!r} on line {line}, where "
+                    f"'{form.pattern}' is expected",
+                    2 * sum(cells[cell] for cell in strays) >= sum(cells.values()),
+                )

@@ -19,7 +19,7 @@ _STORAGE = re.compile(
 # TCIA, and exports by UID or hash.
 _RECORD = re.compile(
     r"(patient|pat|pt|subject|subj|person|case|exam|visit|accession)[ _-]?\d+|p\d{2,}"
-    r"|(s|pa|st|se)\d{5,}|\d+(\.\d+){4,}|(sub|ses)-[a-z]*\d+|(?=.*\d)[0-9a-f][0-9a-f-]{11,}"
+    r"|(s|pa|st|se)\d{5,}|\d+(\.\d+){4,}|(sub|ses)-[a-z]*\d+|(?=.*\d)(?=.*[a-f])[0-9a-f-]{12,}"
     r"|\d\d-\d\d-\d{4}-.*-\d{5}|\d+\.\d{6}-.*"
 )
 

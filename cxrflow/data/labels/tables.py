@@ -73,8 +73,8 @@ def read_table(path: Path, score: HeaderScore) -> TextTable:
     start = list(islice(_filled(lines), _HEADER_WITHIN))
     first = next((at for at, (_, cells) in enumerate(start) if _names_an_image(cells)), None)
     at = _find_header(start[:first], score)[1]
-    # A title is narrower than the rows below it.
-    if first is None or (first and len(start[at][1]) >= min(2, len(start[first][1]))):
+    # Above a list with no header there may be a title, which has only its first cell.
+    if first is None or (first and (any(start[at][1][1:]) or not any(start[first][1][1:]))):
         return _table(path, chain(start[at:], lines))
     rows = [*start[first:], *lines]
     header = [f"column {at + 1}" for at in range(max(len(cells) for _, cells in rows))]

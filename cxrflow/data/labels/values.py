@@ -13,11 +13,14 @@ VALUE_NAMES = ("positive", "negative", "uncertain", "blank")
 
 # "None" and "unknown" are not here: people use them as classes.
 MISSING = frozenset({"", "-", "?", "na", "n/a", "#n/a", "nan", "<na>", "null", "\\n"})
-_VALUES = {
-    POSITIVE: re.compile(r"\+?1([.,]0+)?|true|t|yes|y|x|✓|pos(itive)?|present"),
-    NEGATIVE: re.compile(r"-?0([.,]0+)?|false|f|no|n|neg(ative)?|absent"),
-    UNCERTAIN: re.compile(r"[-\u2212\u2013]1([.,]0+)?|uncertain|u|\?"),
-}
+_NUMBERS = {1.0: POSITIVE, 0.0: NEGATIVE, -1.0: UNCERTAIN}
+_WORDS = (
+    dict.fromkeys(["true", "t", "yes", "y", "x", "✓", "pos", "positive", "present"], POSITIVE)
+    | dict.fromkeys(["false", "f", "no", "n", "neg", "negative", "absent"], NEGATIVE)
+    | dict.fromkeys([*MISSING, "none"], BLANK)
+    | dict.fromkeys(["uncertain", "u", "?"], UNCERTAIN)
+)
+_SIGNS = str.maketrans(",\u2212\u2013", ".--")
 # Data frames write 1 as 1.0 in any column that has a gap.
 _WHOLE_FLOAT = re.compile(r"(-?\d+)[.,]0")
 _LIST = re.compile(r"\[.*\]|\{.*\}|\(\s*['\"].*\)|\(\)", re.DOTALL)
@@ -25,13 +28,16 @@ _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _OUTSIDE_BRACKETS = r"(?![^(]*\))"
 _SURE_SIGNS = re.compile(rf"\||[;\n]{_OUTSIDE_BRACKETS}")
 _DOUBTFUL_SIGNS = re.compile(rf"[,+](?=\s*\w){_OUTSIDE_BRACKETS}")
+_ANY_SIGN = re.compile(f"{_SURE_SIGNS.pattern}|{_DOUBTFUL_SIGNS.pattern}")
 
 
 def value_of(cell: str) -> int | None:
     """What a cell in a finding's own column says, or None if it is no such cell."""
     text = fold(cell)
-    found = (value for value, form in _VALUES.items() if form.fullmatch(text))
-    return next(found, BLANK if text in MISSING or text == "none" else None)
+    try:
+        return _WORDS[text] if text in _WORDS else _NUMBERS.get(float(text.translate(_SIGNS)))
+    except ValueError:
+        return None
 
 
 def whole(cell: str) -> str:
@@ -51,8 +57,15 @@ def findings_in(cells: Collection[str], source: object) -> dict[str, list[str]]:
         pieces = {cell: _DOUBTFUL_SIGNS.split(whole(cell)) for cell in cells}
         if not _are_findings(pieces, source):
             pieces = {cell: [cell] for cell in cells}
+    known = {fold(name) for names in pieces.values() for name in names}
+
+    def apart(name: str) -> list[str]:
+        """A column that several people filled in can mix its signs."""
+        parts = _ANY_SIGN.split(whole(name.strip()))
+        return parts if known.issuperset(map(fold, parts)) else [name]
+
     return {
-        cell: [whole(name.strip()) for name in names if fold(name) not in MISSING]
+        cell: [whole(n.strip()) for name in names for n in apart(name) if fold(n) not in MISSING]
         for cell, names in pieces.items()
     }
 

@@ -8,6 +8,9 @@ import pyarrow as pa
 from cxrflow.errors import CxrflowError
 from cxrflow.store.sql.query import SEALED
 
+# Spreadsheets in many countries save a decimal comma.
+_NUMBER = "create macro number(cell) as replace(cell, ',', '.')::double"
+
 
 def select_text(sql: str, tables: Mapping[str, pa.Table]) -> pa.Table:
     """The statement's rows, sorted, as text. Lists and structs become JSON."""
@@ -23,6 +26,7 @@ def select_text(sql: str, tables: Mapping[str, pa.Table]) -> pa.Table:
             statements = connection.extract_statements(sql)
             if [statement.type for statement in statements] != [duckdb.StatementType.SELECT]:
                 raise CxrflowError("It must be one SELECT statement.")
+            connection.execute(_NUMBER)
             for name, rows in tables.items():
                 connection.register(name, rows)
             found = connection.sql(sql)

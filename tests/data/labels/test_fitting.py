@@ -122,6 +122,13 @@ def test_rsna(labelled):
     assert labelled(["a.dcm", "b.dcm"], table, classes)["label"] == ["Normal", "Lung Opacity"]
 
 
+def test_a_resaved_table_keeps_its_layout_and_a_stray_cell_is_reported(labelled):
+    table = "patientId;x;y;width;height;Target\na;1,5;2;3;4;1,0\nb;;;;;0"
+    assert labelled(["a.dcm"], table)["boxes"][0][0]["x"] == 1.5
+    with pytest.raises(CxrflowError, match=r"'7' under 'Target' on line 4.*--layout none"):
+        labelled(["a.dcm"], f"{table}\nTotal;;;;;7")
+
+
 def test_siim(labelled):
     found = labelled(["1.1.dcm", "1.2.dcm"], "ImageId, EncodedPixels\n1.1, -1\n1.2,5 2\n1.2,9 1")
     assert (found.layout, found["label"]) == ("siim-acr", ["No Pneumothorax", "Pneumothorax"])
@@ -131,7 +138,7 @@ def test_covidx(labelled):
     found = labelled(
         ["a.png", "C(1).png", "c.jpeg"],
         ("train_COVIDx8A.txt", "7 a.png normal\nC 1 C(1).png COVID-19 sirm\n"),
-        ("test_COVIDx.txt", "8 c.jpeg pneumonia\n"),
+        ("test_COVIDx.txt", "9 c.jpeg pneumonia\n8 c.jpeg pneumonia\n"),
     )
     assert (found.layout, found["label"]) == ("covidx", ["normal", "COVID-19", "pneumonia"])
     assert (found["patient_id"], found["part"]) == (["7", "C 1", "8"], ["train", "train", "test"])
