@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from cxrflow.cli.printing import Output, metric, percent
+from cxrflow.evaluation.emphasis import CLASSES, emphasis
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -52,12 +53,14 @@ def status(out: Output, found: dict[str, Any]) -> None:
 
 
 def ablations(out: Output, studies: list["Ablation"]) -> None:
+    leading = emphasis(studies[0].metrics)
+    columns = _METRICS if leading is CLASSES else leading.ablated
     out.table(
-        ["study", "parts", *_METRICS, "error_reduction", "gain"],
+        ["study", "parts", *columns, "error_reduction", "gain"],
         [
             [row.study, " + ".join(row.parts)]
-            + [metric(name, row.metrics[name]) for name in _METRICS]
-            + [percent(row.error_reduction), percent(row.gain)]
+            + [metric(name, row.metrics[name]) for name in columns]
+            + [percent(row.error_reduction), metric(leading.gain, row.gain)]
             for row in studies
         ],
     )
@@ -65,13 +68,16 @@ def ablations(out: Output, studies: list["Ablation"]) -> None:
 
 
 def explanation(out: Output, result: "Explanation") -> None:
-    out.line(f"{result.model} predicts {result.label} ({percent(result.confidence)}).")
+    out.line(
+        f"{result.model} predicts {result.label or 'no finding'} ({percent(result.confidence)})."
+    )
     _section(
         out,
         "Supporting training images",
         [vars(e) | {"image_id": e.image_id[:12]} for e in result.evidence],
     )
-    out.line(f"\nWrote the heat map for {result.explained} to {result.out}.")
+    chance = "" if result.explained == result.label else f" ({percent(result.probability)})"
+    out.line(f"\nWrote the heat map for {result.explained}{chance} to {result.out}.")
 
 
 def neighbours(out: Output, found: list["Neighbour"]) -> None:
@@ -97,7 +103,10 @@ def _section(out: Output, title: str, records: list[dict[str, Any]]) -> None:
 
 
 def _model_row(model: dict[str, Any], name: str | None) -> dict[str, Any]:
-    point = model["operating_point"]
+    points = [
+        f"{point['label']} at {point['threshold']:.3f}, for sensitivity {point['target']:g}"
+        for point in model["operating_points"]
+    ]
     notes = {
         f"trained on old labels ({model['changed_labels']:,} changed)": model["changed_labels"],
         "to be retrained: it learned from forgotten images": model["needs_retraining"],
@@ -109,8 +118,7 @@ def _model_row(model: dict[str, Any], name: str | None) -> dict[str, Any]:
         "name": name,
         **{key: model[key] for key in ("dataset", "recipe")},
         **{key: metric(key, model[key]) for key in _HEADLINE},
-        "operating point": point
-        and f"{point['label']} at {point['threshold']:.3f}, for sensitivity {point['target']:g}",
+        "operating point": "; ".join(points) or None,
         "created (UTC)": f"{model['created']:%Y-%m-%d %H:%M}",
         "notes": "; ".join(note for note, applies in notes.items() if applies) or None,
     }

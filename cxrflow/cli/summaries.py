@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from cxrflow.cli import ingested
 from cxrflow.cli.printing import Output, metric, percent, plural
+from cxrflow.evaluation.emphasis import CLASSES, emphasis
 
 if TYPE_CHECKING:
     from cxrflow.evaluation.records import Check, Evaluation, TrainResult
@@ -17,6 +18,13 @@ if TYPE_CHECKING:
     from cxrflow.upkeep.verify import Verdict
 
 _CLASS_METRICS = ("sensitivity", "specificity", "precision", "f1", "roc_auc")
+_TITLES = {
+    "balanced_accuracy": "balanced accuracy",
+    "roc_auc": "ROC AUC",
+    "pr_auc": "average precision",
+    "accuracy": "accuracy",
+}
+_UNITS = {"image": "files", "study": "studies", "patient": "patients"}
 
 
 def demo(out: Output, result: "TrainResult") -> None:
@@ -38,7 +46,9 @@ def extract(out: Output, result: "ExtractResult") -> None:
 
 def score(out: Output, result: "ScoreResult") -> None:
     _counts(out, f"Scored with {result.model}", result)
-    out.table(["label", "files"], result.labels.items())
+    if result.per != "image":
+        out.line(f"Pooled by {result.per}: {plural(result.units, 'prediction')}.")
+    out.table(["label", _UNITS[result.per]], result.labels.items())
     if result.seen:
         out.line(f"The model was trained on {result.seen:,} of these files; see the part column.")
     if result.unfamiliar:
@@ -62,18 +72,16 @@ def evaluate(out: Output, results: "Evaluation | list[Evaluation]") -> None:
         for column, strata in result.by_column.items():
             out.line()
             out.table(
-                [column, "tested", "result"],
-                [(value, m["images"], _headline(m)) for value, m in strata.items()],
+                [column, "tested", "patients", "result"],
+                [(value, m["images"], _patients(m), _headline(m)) for value, m in strata.items()],
             )
         for other, paired in result.differences.items():
             out.line(f"\nDifference from {other}:")
-            out.table(
-                ["metric", "difference"],
-                [
-                    (key, _estimate(key, d["difference"], d["interval"]))
-                    for key, d in paired.items()
-                ],
-            )
+            out.table(["metric", "difference"], [(k, _gap(k, d)) for k, d in paired.items()])
+            if findings := paired["roc_auc"].get("per_class"):
+                out.line()
+                rows = [(name, _gap("roc_auc", gap)) for name, gap in findings.items()]
+                out.table(["finding", "difference in roc_auc"], rows)
         _audit(out, result.audit, result.report)
 
 
@@ -162,17 +170,24 @@ def _model(out: Output, result: "TrainResult") -> None:
     sizes = ", ".join(f"{count:,} {part}" for part, count in first["images"].items() if count)
     reused = ", already trained" if result.reused else ""
     out.line(f"Model {result.model} ({result.recipe} recipe{reused}): {sizes} images.")
-    if result.operating_point is not None:
-        _operating_point(out, result.model, result.operating_point)
+    if points := result.operating_points:
+        for point in points:
+            _operating_point(out, result.model, point)
         which = f" (the first of {len(result.fits)} fits)" if len(result.fits) > 1 else ""
-        out.line(f"Test at that threshold{which}: {_headline(metrics)}.")
+        those = "those thresholds" if len(points) > 1 else "that threshold"
+        out.line(f"Test at {those}{which}: {_headline(metrics)}.")
     elif len(result.fits) > 1:
         out.line(f"Mean of {len(result.fits)} fits: {_headline(metrics)}.")
-        saved = percent(first["metrics"]["balanced_accuracy"])
-        out.line(f"The saved model is the first fit: balanced accuracy {saved}.")
+        key = emphasis(metrics).headline[0]
+        saved = metric(key, first["metrics"][key])
+        out.line(f"The saved model is the first fit: {_TITLES[key]} {saved}.")
     else:
         out.line(f"Test {_headline(metrics)}.")
     _per_class(out, metrics)
+    for name, reason in result.findings_left_out.items():
+        out.line(f"Not learned: {name} ({reason}).")
+    if result.protocol.where is not None:
+        out.line(f"Trained and tested where {result.protocol.where}.")
     if result.protocol.split_by == "image":
         out.line("The split is by image, so a patient can be on both sides and raise the score.")
     elif result.without_patient and result.ingest is None:
@@ -197,20 +212,43 @@ def _estimate(name: str, value: float | None, interval: Sequence[float] | None) 
     return f"{metric(name, value)} ({metric(name, interval[0])} to {metric(name, interval[1])})"
 
 
+def _gap(name: str, found: dict[str, Any]) -> str:
+    return _estimate(name, found["difference"], found["interval"])
+
+
+def _measured(name: str, metrics: dict[str, Any]) -> str:
+    return _estimate(name, metrics[name], metrics["intervals"][name])
+
+
+def _patients(metrics: dict[str, Any]) -> str:
+    patients, rest = metrics["patients"], metrics["without_patient"]
+    if not patients:
+        return "unknown"
+    return f"{patients:,}" + (f", and {plural(rest, 'image')} of none" if rest else "")
+
+
 def _headline(metrics: dict[str, Any]) -> str:
-    names = {"balanced_accuracy": "balanced accuracy", "roc_auc": "ROC AUC", "accuracy": "accuracy"}
-    return ", ".join(
-        f"{title} {_estimate(key, metrics[key], metrics['intervals'][key])}"
-        for key, title in names.items()
-    )
+    leading = emphasis(metrics)
+    mean = "mean " * (leading is not CLASSES and len(metrics["per_class"]) > 1)
+    return mean + ", ".join(f"{_TITLES[k]} {_measured(k, metrics)}" for k in leading.headline[:3])
 
 
 def _per_class(out: Output, metrics: dict[str, Any]) -> None:
-    rows = [
-        (name, r["images"], *(metric(key, r[key]) for key in _CLASS_METRICS))
-        for name, r in metrics["per_class"].items()
-    ]
-    out.table(["class", "tested", *_CLASS_METRICS], rows)
+    rows, leading = metrics["per_class"].items(), emphasis(metrics)
+    if leading is CLASSES:
+        out.table(
+            ["class", "tested", *_CLASS_METRICS],
+            [(n, r["images"], *(metric(k, r[k]) for k in _CLASS_METRICS)) for n, r in rows],
+        )
+        return
+    first, *rest = leading.per_class[:5]
+    out.table(
+        ["finding", "positive", "unknown", first, *rest],
+        [
+            (n, r["images"], r["unknown"], _measured(first, r), *(metric(k, r[k]) for k in rest))
+            for n, r in rows
+        ],
+    )
 
 
 def _audit(out: Output, checks: Sequence["Check"], report: str) -> None:

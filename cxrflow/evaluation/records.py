@@ -8,7 +8,7 @@ from cxrflow.data.metadata import ImageMetadata
 from cxrflow.models.model import Model
 from cxrflow.models.tested import Tested
 from cxrflow.models.training.train import Trained
-from cxrflow.options import Reporting
+from cxrflow.options import Reporting, Unit
 
 Status = Literal["pass", "warn", "fail", "not_checked"]
 
@@ -53,6 +53,8 @@ class Evaluation:
     differences: dict[str, dict[str, Any]]
     """For each other model, this one's metrics less that one's, with intervals."""
     report: str = ""
+    per: Unit = "image"
+    """What the metrics count, under the key ``images`` too."""
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
+from cxrflow.data.spelling import fold
 from cxrflow.data.splits.seen import SavedFit
 from cxrflow.errors import CxrflowError
 from cxrflow.explain.handle import ImageHandle, stored_paths
-from cxrflow.explain.heat import heat_maps
+from cxrflow.explain.heat import heat_maps, peak
 from cxrflow.graph.step import Step
 from cxrflow.imaging.drawing import Picture, Tile, explanation_sheet
 from cxrflow.locations import Location, check_writable, is_file, replacing
@@ -21,6 +22,7 @@ from cxrflow.models.model import Model
 from cxrflow.store.datasets import find_files, find_headers
 from cxrflow.store.directory import Store
 from cxrflow.store.neighbours import nearest
+from cxrflow.tasks.task import Task
 
 _SHOWN = 6
 _CANDIDATES = 50
@@ -49,6 +51,8 @@ class Explanation:
     confidence: float
     explained: str
     """The class that the heat map is for."""
+    probability: float
+    """That of the explained class."""
     peak: tuple[float, float] | None
     """The hottest place, as shares of the width and height; None if the map is blank."""
     evidence: list[Evidence]
@@ -56,12 +60,12 @@ class Explanation:
 
 
 def explain(model: Model, image: Location, label: str | None, out: Location) -> Explanation:
-    """Draw into ``out`` why the model scores ``label``, by default the class that it predicts."""
+    """Draw into ``out`` why the model scores ``label``, by default the likeliest that it calls.
+
+    If it calls no finding, that is the likeliest of all.
+    """
     store, manifest, execution = model.store, model.manifest, model.execution
-    if label is not None and label not in manifest.classes:
-        raise CxrflowError(
-            f"{model.name} has no class {label!r}. Use one of {', '.join(manifest.classes)}."
-        )
+    task, number = manifest.task, None if label is None else _class_number(model, label)
     handle = ImageHandle.find(store, image)
     out = _destination(out, handle)
     sizes = sorted({fitted.size for fitted in manifest.fitted.values()})
@@ -71,8 +75,11 @@ def explain(model: Model, image: Location, label: str | None, out: Location) -> 
     wanted = [final, *map(manifest.vectors, members), *map(manifest.scores, coded)]
     rows = handle.rows(wanted, execution)
     [predicted] = rows[final].to_pylist()
-    explained = predicted["label"] if label is None else label
-    number = manifest.classes.index(explained)
+    [called] = task.positives(task.targets([predicted["label"]]))
+    probabilities = np.array(predicted["probabilities"])
+    if number is None:
+        number = int(np.where(called | ~called.any(), probabilities, -1).argmax())
+    explained = manifest.classes[number]
     [heat] = heat_maps(model, pixels, [number], execution, [handle.image_id])
 
     fit = model.saved_fit
@@ -90,7 +97,8 @@ def explain(model: Model, image: Location, label: str | None, out: Location) -> 
         label=predicted["label"],
         confidence=predicted["confidence"],
         explained=explained,
-        peak=_peak(heat),
+        probability=float(probabilities[number]),
+        peak=peak(heat),
         evidence=[evidence for evidence, _ in shown],
         out=out,
     )
@@ -107,8 +115,11 @@ def explain(model: Model, image: Location, label: str | None, out: Location) -> 
     sheet = explanation_sheet(
         handle.picture(sizes),
         heat,
-        [Tile(picture, e.label, f"{measure} {e.weight:.3f}") for e, picture in shown],
-        title=f"{result.confidence:.1%} {result.label}",
+        [
+            Tile(picture, _tile_title(task, e.label, number), f"{measure} {e.weight:.3f}")
+            for e, picture in shown
+        ],
+        title=_title(task, result),
         subtitle="; ".join(notes),
         heat_caption=f"{'What' if result.peak else 'No place'} raises the score for {explained}",
         tiles_caption="Training images in its sparse code" if coded else "Nearest training images",
@@ -116,6 +127,35 @@ def explain(model: Model, image: Location, label: str | None, out: Location) -> 
     with replacing(out) as file:
         sheet.save(file, "PNG")
     return result
+
+
+def _class_number(model: Model, label: str) -> int:
+    if label in model.classes:
+        return model.classes.index(label)
+    if fold(label) in (folded := [fold(name) for name in model.classes]):
+        return folded.index(fold(label))
+    raise CxrflowError(
+        f"{model.name} has no class {label!r}. Use one of {', '.join(model.classes)}."
+    )
+
+
+def _title(task: Task, result: Explanation) -> str:
+    if task.exclusive:
+        return f"{result.confidence:.1%} {result.label}"
+    called = result.label.split("|") if result.label else []
+    others = ", ".join(name for name in called if name != result.explained)
+    verdict = "called" if result.explained in called else "not called"
+    return f"{result.probability:.1%} {result.explained}, {verdict}" + (
+        f". Other calls: {others}" if others else ""
+    )
+
+
+def _tile_title(task: Task, label: str, explained: int) -> str:
+    """A training image's class, or what is known of the explained finding in it."""
+    if task.exclusive:
+        return label
+    words = {1: "{}", 0: "No {}"}.get(task.targets([label])[0, explained], "Unknown: {}")
+    return words.format(task.classes[explained])
 
 
 def _destination(out: Location, handle: ImageHandle) -> str:
@@ -175,10 +215,3 @@ def _with_pictures(
             continue
         path = min(paths.get(image_id, []), default=None)
         yield Evidence(image_id, label, path, kind, weight), picture
-
-
-def _peak(heat: np.ndarray) -> tuple[float, float] | None:
-    if not heat.any():
-        return None
-    down, across = np.unravel_index(heat.argmax(), heat.shape)
-    return float(across + 0.5) / heat.shape[1], float(down + 0.5) / heat.shape[0]

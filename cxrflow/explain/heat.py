@@ -6,8 +6,11 @@ its own padding. So the same weights are applied to training images that lack th
 their mean map is taken off.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,11 +21,12 @@ from cxrflow.graph.step import Worker, in_order
 from cxrflow.imaging.drawing import stretch
 from cxrflow.models.manifest import Manifest
 from cxrflow.models.model import Model
-from cxrflow.models.parts import Fitted
 from cxrflow.models.recipes.spec import Member
+from cxrflow.nets.specs import Tap
 from cxrflow.options import Execution
 
 if TYPE_CHECKING:
+    from cxrflow.nets.network import Network
     from cxrflow.nets.saliency import Activations
 
 HEAT_SIZE = 224
@@ -41,7 +45,7 @@ def heat_maps(
     or is 0 throughout if no place raises the score. Give ``ids`` for images that
     may be training images, so that a dictionary leaves their own atoms out as in scoring.
     """
-    manifest, task = model.manifest, model.manifest.task
+    manifest = model.manifest
     images = _images(manifest, pixels, labels)
     heat = np.zeros((len(images), HEAT_SIZE, HEAT_SIZE), np.float32)
     if not images:
@@ -50,22 +54,43 @@ def heat_maps(
     others, compared = references(model, images, labels, ids)
     worker = Worker(model.store, execution.on(gpu=True)[0])
     with single_threaded(in_order([manifest.predictions()])):
-        for member, fitted, passes in _passes(manifest, [*images, *others], worker):
-            own, theirs = passes[: len(images)], passes[len(images) :]
-            vectors, encoding = np.stack([found.features for found in own]), member.encoding
-            if (encoder := encoding.load(worker, fitted, task)) is not None:
-                vectors = encoder.transform(vectors)
-            estimator = member.head.load(worker, fitted, task)
-            gradients = member.head.gradients(estimator, ids, vectors, np.asarray(labels))
-            for image, gradient in enumerate(gradients):
-                this, *usual = (
-                    _per_pixel(encoding.attribute(encoder, found, gradient))
-                    for found in (own[image], *(theirs[i] for i in compared[image]))
-                )
-                lead = this - np.mean(usual, axis=0)
-                # Heads score in units of their own, so each member's map is brought to one scale.
-                heat[image] += member.weight * _peak_at_one(lead)
+        for run, members in _passes(manifest, worker):
+            # An image's activations take megabytes, so only those of the references are kept.
+            theirs = [run(other) for other in others]
+            for at, image in enumerate(images):
+                own, usual = run(image), [theirs[i] for i in compared[at]]
+                for member in members:
+                    heat[at] += member.heat(own, usual, ids[at], labels[at])
     return _peak_at_one(heat)
+
+
+def peak(heat: np.ndarray) -> tuple[float, float] | None:
+    """A map's maximum, as shares of the width and height; None if it is blank."""
+    if not heat.any():
+        return None
+    down, across = np.unravel_index(heat.argmax(), heat.shape)
+    return float(across + 0.5) / heat.shape[1], float(down + 0.5) / heat.shape[0]
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    member: Member
+    encoder: Any
+    estimator: Any
+
+    def heat(
+        self, own: "Activations", others: Sequence["Activations"], image_id: str, label: int
+    ) -> np.ndarray:
+        member, vectors = self.member, own.features[None]
+        if self.encoder is not None:
+            vectors = self.encoder.transform(vectors)
+        [gradient] = member.head.gradients(self.estimator, [image_id], vectors, np.array([label]))
+        this, *usual = (
+            member.encoding.attribute(self.encoder, found, gradient) for found in (own, *others)
+        )
+        margin = [grid - np.mean(rest, axis=0) for grid, *rest in zip(this, *usual, strict=True)]
+        # Heads score in units of their own, so each member's map is brought to one scale.
+        return member.weight * _peak_at_one(_per_pixel(margin))
 
 
 def _images(manifest: Manifest, pixels: Pixels, labels: Sequence[int]) -> list[Pixels]:
@@ -79,23 +104,29 @@ def _images(manifest: Manifest, pixels: Pixels, labels: Sequence[int]) -> list[P
 
 
 def _passes(
-    manifest: Manifest, images: Sequence[Pixels], worker: Worker
-) -> Iterator[tuple[Member, Fitted, list["Activations"]]]:
-    """Each member's activations. A network is loaded once, and members share equal passes."""
+    manifest: Manifest, worker: Worker
+) -> Iterator[tuple[Callable[[Pixels], "Activations"], list[_Loaded]]]:
+    """Each distinct pass through a network, with the members that read it. Networks load once."""
     from cxrflow.nets.network import load_network
+
+    shared: dict[str, dict[tuple[Tap, int], list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name, member in manifest.recipe.members.items():
+        shared[manifest.fitted[name].weights][member.features, manifest.fitted[name].size] += [name]
+
+    def loaded(name: str) -> _Loaded:
+        member, how = manifest.recipe.members[name], (worker, manifest.fitted[name], manifest.task)
+        return _Loaded(member, member.encoding.load(*how), member.head.load(*how))
+
+    for weights, passes in shared.items():
+        network = load_network(worker.store.artifacts.path(weights)).to(worker.device)
+        for (tap, size), names in passes.items():
+            yield partial(_run, network, tap, size, worker.device), [*map(loaded, names)]
+
+
+def _run(network: "Network", tap: Tap, size: int, device: str, image: Pixels) -> "Activations":
     from cxrflow.nets.saliency import activations
 
-    members = [(member, manifest.fitted[name]) for name, member in manifest.recipe.members.items()]
-    for weights in dict.fromkeys(fitted.weights for _, fitted in members):
-        network = load_network(worker.store.artifacts.path(weights)).to(worker.device)
-        passes = {}
-        for member, fitted in members:
-            if fitted.weights != weights:
-                continue
-            tap, size = key = member.features, fitted.size
-            if key not in passes:
-                passes[key] = [activations(network, tap, i[size], worker.device) for i in images]
-            yield member, fitted, passes[key]
+    return activations(network, tap, image[size], device)
 
 
 def _per_pixel(grids: Sequence[np.ndarray]) -> np.ndarray:

@@ -8,7 +8,10 @@ import numpy as np
 from cxrflow.evaluation.statistics.columns import Cells, as_numbers, as_text
 
 _MOST_CATEGORIES = 64
-_ID_NAME = re.compile(r"(?i:(\b|_)(u?id|index|row|no|number|accession|unnamed)(\b|_))|[a-z]I[Dd]\b")
+_SMALL = 1000
+_ID_NAME = re.compile(
+    r"(?i:(\b|_)(u?id|index|row|no|number|accession|mrn|unnamed)(\b|_))|[a-z]I[Dd]\b"
+)
 
 
 def encode_field(name: str, column: Cells, groups: np.ndarray) -> np.ndarray | None:
@@ -21,7 +24,7 @@ def encode_field(name: str, column: Cells, groups: np.ndarray) -> np.ndarray | N
     if missing.all():
         return None
     numbers = as_numbers(text)
-    holders = Counter(value for value, _ in set(zip(text, groups.tolist(), strict=True)) if value)
+    holders = _holders(text, groups)
     shared = sorted(
         (value for value in holders if holders[value] > 1), key=lambda v: (-holders[v], v)
     )
@@ -34,3 +37,18 @@ def encode_field(name: str, column: Cells, groups: np.ndarray) -> np.ndarray | N
     if not categories and not missing.any():
         return None
     return np.stack([text == value for value in ("", *categories)], axis=1).astype(np.float32)
+
+
+def identifies(name: str, column: Cells, groups: np.ndarray) -> bool:
+    """Whether a value could point to a patient: most are one patient's, and no small measure."""
+    text = as_text(column)
+    holders, numbers = _holders(text, groups), as_numbers(text)
+    if _ID_NAME.search(name):
+        return True
+    measure = numbers is not None and not (np.abs(numbers) >= _SMALL).any()
+    return not measure and 2 * sum(count > 1 for count in holders.values()) < len(holders)
+
+
+def _holders(text: np.ndarray, groups: np.ndarray) -> Counter[str]:
+    """How many groups have each value."""
+    return Counter(value for value, _ in set(zip(text, groups.tolist(), strict=True)) if value)

@@ -14,6 +14,7 @@ from cxrflow.evaluation.records import Evaluation, EvaluationInput
 from cxrflow.evaluation.report.content import Comparison, Content, ImageSample, Mistake, Threshold
 from cxrflow.evaluation.report.mistakes import worst_mistakes
 from cxrflow.evaluation.report.page import render
+from cxrflow.evaluation.scope import shown
 from cxrflow.explain.handle import ImageHandle
 from cxrflow.explain.heat import heat_maps
 from cxrflow.graph import builtin
@@ -24,12 +25,15 @@ from cxrflow.models.manifest import Manifest
 from cxrflow.options import SplitConfig
 from cxrflow.store.runs import now, run_arguments
 from cxrflow.store.sql.query import query
+from cxrflow.tasks.outcomes import Outcomes
 
 _SAMPLE, _MISTAKES = 300, 6
 _CURVES = "select * exclude (model) from curves where model = ? order by all"
 
 
-def write_report(job: Job, inputs: EvaluationInput, result: Evaluation) -> tuple[str, list[str]]:
+def write_report(
+    job: Job, inputs: EvaluationInput, outcomes: Outcomes, result: Evaluation
+) -> tuple[str, list[str]]:
     """The page, and the ids of the images that it shows."""
     model, name = inputs.model.manifest, inputs.model.name
     sampled, sample = _sample(job, inputs)
@@ -40,20 +44,21 @@ def write_report(job: Job, inputs: EvaluationInput, result: Evaluation) -> tuple
         recipe=inputs.model.recipe_name,
         created=now(),
         scope=result.scope,
-        notes=_notes(inputs),
+        notes=_notes(inputs, result.left_out),
         synthetic=inputs.dataset == DEMO_DATASET,
         metrics=result.metrics,
-        outcomes=inputs.tested.outcomes,
+        outcomes=outcomes,
         audit=result.audit,
         by_column=result.by_column,
         comparisons=[Comparison(*pair) for pair in result.differences.items()],
         curves=query(job.store, _CURVES, [name]).to_pylist() if model.recipe.fine_tuned else [],
-        ablations=[] if inputs.outside else _ablations(inputs),
+        ablations=_ablations(inputs),
         sample=sample,
         mistakes=mistakes,
         commands=_commands(job, inputs, list(result.differences)),
         recipe_json=model.shareable().recipe.model_dump_json(indent=2, exclude_none=True),
         versions=model.versions,
+        per=result.per,
         thresholds={} if model.task.exclusive else _thresholds(model),
     )
     return render(content), sorted({*sampled, *mistaken})
@@ -118,6 +123,9 @@ def _caption(inputs: EvaluationInput, image: str) -> str | None:
 
 
 def _ablations(inputs: EvaluationInput) -> list[dict[str, object]]:
+    """They are of all the model's own test images, so any other test has none."""
+    if inputs.outside or inputs.reporting.where is not None or inputs.reporting.per != "image":
+        return []
     rows = ablate(inputs.model)
     return [asdict(row) for row in rows] if len(rows) > 1 else []
 
@@ -131,13 +139,17 @@ def _thresholds(model: Manifest) -> dict[str, Threshold]:
     return dict(zip(model.classes, found, strict=True))
 
 
-def _notes(inputs: EvaluationInput) -> list[str]:
+def _notes(inputs: EvaluationInput, left_out: dict[str, int]) -> list[str]:
     model, notes = inputs.model.manifest, []
-    if inputs.tested.left_out:
-        counts = "; ".join(
-            f"{count:,} {reason}" for reason, count in inputs.tested.left_out.items()
+    if left_out:
+        counts = "; ".join(f"{count:,} {reason}" for reason, count in left_out.items())
+        notes.append(f"Left out: {counts}.")
+    if (per := inputs.reporting.per) != "image":
+        notes.append(
+            f"Each {per} is one prediction, from the mean of its images' probabilities. "
+            "Calibration and thresholds were fitted on single images, and the audit and the "
+            "pictures are of those."
         )
-        notes.append(f"Images left out: {counts}.")
     if inputs.tested.outcomes.fits.any():
         notes.append("The audit and the pictures are of the first fit, which is the saved model.")
     if inputs.model.dataset is None:
@@ -162,7 +174,7 @@ def _notes(inputs: EvaluationInput) -> list[str]:
 
 
 def _commands(job: Job, inputs: EvaluationInput, others: list[str]) -> list[str]:
-    """Commands with no path in them."""
+    """Commands with no path or patient id in them."""
     model, protocol, commands = inputs.model, inputs.model.manifest.protocol, []
     if model.dataset is not None:
         train = ["train", "--dataset", model.dataset, "--recipe", model.recipe_name]
@@ -173,6 +185,7 @@ def _commands(job: Job, inputs: EvaluationInput, others: list[str]) -> list[str]
         for name, value in asdict(protocol).items():
             if value != getattr(SplitConfig(), name):
                 flag = f"--{name.replace('_', '-')}"
+                value = shown(inputs, value) if name == "where" else value
                 values = value if isinstance(value, tuple) else [value]
                 train += [flag] if value is True else [w for v in values for w in (flag, str(v))]
         commands.append([*train, "--name", model.base_name])
@@ -184,5 +197,8 @@ def _commands(job: Job, inputs: EvaluationInput, others: list[str]) -> list[str]
     evaluate = ["evaluate", model.name, *others, *(["--dataset", inputs.dataset] * inputs.outside)]
     evaluate += [w for pair in inputs.reporting.map.items() for w in ("--map", "=".join(pair))]
     evaluate += [w for column in inputs.reporting.by for w in ("--by", column)]
+    if inputs.reporting.where is not None:
+        evaluate += ["--where", shown(inputs, inputs.reporting.where)]
+    evaluate += ["--per", inputs.reporting.per] * (inputs.reporting.per != "image")
     commands.append(evaluate + ["--same-patients"] * inputs.reporting.same_patients)
     return [shlex.join(["cxrflow", *words]) for words in commands]

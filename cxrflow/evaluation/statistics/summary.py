@@ -16,6 +16,7 @@ from cxrflow.evaluation.statistics.intervals import (
     rate_estimate,
     roc_estimate,
 )
+from cxrflow.evaluation.statistics.units import Units
 from cxrflow.tasks import metrics
 from cxrflow.tasks.metrics import MEANS, NEED_IMAGES, Metrics
 from cxrflow.tasks.outcomes import Outcomes
@@ -43,13 +44,23 @@ def summarise(outcomes: Outcomes, seed: int = 0) -> Metrics:
     return _with_intervals(found.counted, found.overall) | {"per_class": per_class}
 
 
-def by_value(outcomes: Outcomes, values: Cells, seed: int = 0) -> dict[str, Metrics]:
-    """A summary for each value of a column that has one cell a row; many numbers are binned."""
+def by_value(
+    outcomes: Outcomes, values: Cells, seed: int = 0, units: Units | None = None
+) -> dict[str, Metrics]:
+    """A summary for each value of a column that has one cell a row; many numbers are binned.
+
+    With `units`, each value's images are pooled apart from the others', and its patients counted.
+    """
     if len(values) != len(outcomes.truth):
         raise CxrflowError(
             f"The column has {len(values)} cells for {len(outcomes.truth)} rows. Give one a row."
         )
-    return {name: summarise(outcomes.take(rows), seed) for name, rows in subgroups(values).items()}
+    found = {}
+    for name, rows in subgroups(values).items():
+        part, own = outcomes.take(rows), units and units.take(rows)
+        found[name] = summarise(own.pool(part) if own else part, seed)
+        found[name] |= own.patient_counts() if own else {}
+    return found
 
 
 def difference(a: Outcomes, b: Outcomes, seed: int = 0) -> dict[str, Metrics]:

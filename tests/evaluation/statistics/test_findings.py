@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from cxrflow.tasks.multilabel import MultiLabel
 from cxrflow.tasks.outcomes import Outcomes
 
 PRIOR = (0.1, 0.25, 0.5)
+TRIALS = int(os.environ.get("CXRFLOW_COVERAGE_TRIALS", 150))
 
 
 def simulate(seed, images, prior=PRIOR, skill=1.2, folds=1, unknown=0.2):
@@ -112,10 +114,10 @@ def test_a_finding_with_one_side_alone_stays_out_of_the_mean():
 
 @pytest.mark.slow
 def test_intervals_cover_the_population_value():
-    population = simulate(0, 60_000)
+    population = simulate(0, 400 * TRIALS)
     findings = [expected(population, at) | {"calibration_error": 0} for at in range(len(PRIOR))]
     covered = {}
-    for seed in range(1, 151):
+    for seed in range(1, TRIALS + 1):
         summary = summarise(simulate(seed, 300), seed)
         for name, value in findings[0].items():
             low, high = summary["per_class"]["f0"]["intervals"][name]
