@@ -7,16 +7,14 @@ from PIL import Image
 
 from cxrflow.data.phantoms import lung_mask
 from cxrflow.errors import CxrflowError
-from cxrflow.explain import explanation as workflow
 from cxrflow.graph import builtin
-from cxrflow.options import Execution
 from cxrflow.store import schemas
 
 
 @pytest.fixture
 def explain(tmp_path):
     def call(ws, image, model="findings", label=None, out=tmp_path / "why.png"):
-        return workflow.explain(ws.store, image, model, label=label, out=out, execution=Execution())
+        return ws.explain(image, model=model, label=label, out=out)
 
     return call
 
