@@ -2,14 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cxrflow.data.images import positions
+from cxrflow.data.images import mapped, positions
 from cxrflow.data.labels.columns import GROUP, PATIENT
 from cxrflow.data.labels.matching import FileIndex, normalise
 from cxrflow.data.labels.merging import Matched
@@ -34,15 +34,24 @@ class Keys:
         self, root: str, relative: Sequence[str], patients: Callable[[], Sequence[str | None]]
     ) -> None:
         self._root, self._relative, self._patients = root.rstrip("/"), relative, patients
+        self._matched: list[Matched] = []
 
     @cached_property
     def index(self) -> FileIndex:
         return FileIndex(self._root, self._relative)
 
-    def match(self, labels: LabelTable) -> Matched:
+    def match(self, tables: Sequence[LabelTable]) -> list[Matched]:
+        """Tables of files go first, since they may say which study or patient each file is of."""
+        order = sorted(range(len(tables)), key=lambda at: bool(GROUP.fullmatch(_key(tables[at]))))
+        self._matched = []
+        for at in order:
+            self._matched.append(self._match(tables[at]))
+        return [self._matched[order.index(at)] for at in range(len(tables))]
+
+    def _match(self, labels: LabelTable) -> Matched:
         """Take the keys for whatever most of them turn out to be."""
         table, cells = labels.table, labels.table.columns[labels.key]
-        header, distinct = squeeze(table.header[labels.key]), pc.unique(cells)
+        header, distinct = _key(labels), pc.unique(cells)
         lines = table.lines[positions(distinct, cells)]
         names = list(zip(lines.tolist(), distinct.to_pylist(), strict=True))
         refusal = None
@@ -72,7 +81,7 @@ class Keys:
         least = len(keys) // 2 + 1 if _OF_FILES.fullmatch(header) else 1
         best, reach = by_name, (len({key for key, _ in by_name}), len(by_name))
         clashes: dict[str, list[str]] = {}
-        for way, shared, sure in self._ways(header, keys):
+        for way, shared, sure in self._ways(header, keys, read_headers=not by_name):
             hits = [(at, way[key]) for at, key in enumerate(keys) if key in way]
             own = len(hits), sum(len(files) for _, files in hits)
             if len(hits) >= (1 if sure else least) and own > reach:
@@ -90,11 +99,17 @@ class Keys:
         return best
 
     def _ways(
-        self, header: str, keys: list[str]
+        self, header: str, keys: list[str], read_headers: bool
     ) -> Iterator[tuple[_Way, dict[str, list[str]], bool]]:
         """Each with the keys that fit several folders, and whether no key fits it by chance."""
         of_patients = bool(PATIENT.fullmatch(header))
         has_uids = any(map(_UID.fullmatch, keys))
+        for other in self._matched:
+            given = {squeeze(name): cells for name, cells in other.labels.others.items()}
+            cells = other.labels.facts.get("patient") if of_patients else given.get(header)
+            if cells is not None and GROUP.fullmatch(header):
+                ids = mapped(cells.take(other.rows), whole).to_pylist()
+                yield _grouped(zip(other.files.tolist(), ids, strict=True)), {}, True
         for named in self._folder_names(set(keys)):
             way = {
                 key: [f for one in found for f in self._folders[one]]
@@ -105,12 +120,13 @@ class Keys:
             yield way, {} if of_patients or has_uids else shared, has_uids
         tags = ["SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID"] * has_uids
         if of_patients:
-            yield _grouped(self._patients()), {}, True
+            yield _grouped(enumerate(self._patients())), {}, True
             tags.append("PatientID")
         if header.startswith("accession"):
             tags.append("AccessionNumber")
-        for tag in tags:
-            yield _grouped([ids.get(tag) for ids in self._headers]), {}, True
+        # Reading every header takes long, so it comes last, and never for names of files.
+        for tag in tags if read_headers else []:
+            yield _grouped(enumerate(ids.get(tag) for ids in self._headers)), {}, True
 
     @cached_property
     def _headers(self) -> list[dict[str, str]]:
@@ -140,9 +156,13 @@ class Keys:
         return [by_prefix[prefix] for prefix in sorted(by_prefix)]
 
 
-def _grouped(ids: Sequence[str | None]) -> _Way:
+def _key(labels: LabelTable) -> str:
+    return squeeze(labels.table.header[labels.key])
+
+
+def _grouped(ids: Iterable[tuple[int, str | None]]) -> _Way:
     files = defaultdict(list)
-    for file, own in enumerate(ids):
+    for file, own in dict.fromkeys(ids):
         if own:
             files[fold(own)].append(file)
     return dict(files)

@@ -145,7 +145,7 @@ class Labeller:
         keys = Keys(
             root, relative, lambda: by_pattern or patients.named_patients(paths.to_pylist(), layout)
         )
-        matched = [keys.match(table) for table in tables]
+        matched = keys.match(tables)
         merger = Merger(matched, len(paths))
 
         owners = merger.fact("patient")

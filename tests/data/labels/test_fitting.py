@@ -69,7 +69,7 @@ def test_mimic_labels_each_image_of_a_study(labelled, folders):
         "ViewPosition": "LL",
         "Rows": "9",
     }
-    assert found.rows_without_file == ["p12/s53"]
+    assert found.rows_without_file == ["p12/s53/"]
 
 
 def test_mimic_needs_only_its_labels(labelled):

@@ -167,6 +167,16 @@ def test_a_key_can_be_the_patient_in_a_name(labelled):
     assert found["label"] == ["A", "A", "B"]
 
 
+def test_another_table_can_give_each_files_study_and_patient(labelled):
+    found = labelled(
+        [*AB, "c.png"],
+        "study_id,label\n7,A\n8,B",
+        "mrn,age\np,50\nq,60",
+        "file,Study ID,patient\na,7.0,p\nb,7,p\nc,8,q",
+    )
+    assert (found["label"], found["age"]) == (["A", "A", "B"], ["50", "50", "60"])
+
+
 def test_a_key_that_fits_several_folders_is_refused(labelled):
     with pytest.raises(CxrflowError, match="line 2: 'study1' is ambiguous: it fits 2 folders"):
         labelled(["p1/study1/a.png", "p2/study1/a.png"], "study,label\nstudy1,A")
