@@ -1,7 +1,7 @@
 """Conjugate gradients on many systems at once, so that one matrix product serves them all."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
@@ -16,39 +16,49 @@ def solve(
     right: np.ndarray,
     tolerance: float,
     shifts: Sequence[float] = (0,),
-) -> np.ndarray:
-    """Solutions (shifts, systems, d) of (A + shift I) x = b, for each row b of `right`.
+) -> Iterator[np.ndarray]:
+    """For each shift in turn, the solutions of (A + shift I) x = b for the rows b of `right`.
 
-    `multiply` applies each system's own positive definite A to its row. The shifts ascend from 0,
-    and cost no further products, since their residuals are multiples of the first's.
+    `multiply` applies each system's own positive definite A to its row. The shifts descend to 0,
+    and cost no further products, since their residuals are multiples of the last one's. A larger
+    shift converges sooner, so a caller that stops early is spared the slow ones.
     """
-    dtype, residual = right.dtype, right.copy()
-    shift = np.array(shifts, np.float64)[:, None, None]
-    directions = np.repeat(residual[None], len(shift), axis=0)
-    solutions = np.zeros_like(directions)
+    residual, waiting = right.copy(), [_Shifted(shift, right) for shift in shifts]
     size = dots(residual, residual)
     goal, carried = tolerance**2 * size, np.zeros_like(size)
-    multiple, growth = np.ones((2, len(shift), *size.shape))
     for _ in range(MOST_STEPS):
-        # A larger shift converges sooner, so those still open come first.
-        live = int((multiple**2 * size > goal[None]).any(axis=(1, 2)).sum())
-        if not live:
-            return solutions
-        shift, multiple, growth, directions = (
-            array[:live] for array in (shift, multiple, growth, directions)
-        )
-        product = multiply(directions[0])
-        step = ratio(size * (size > goal), dots(directions[0], product))
-        growth = 1 / (1 + step * (shift + carried * (1 - growth)))
-        solutions[:live] += (step * growth).astype(dtype) * directions
-        residual -= step.astype(dtype) * product
+        while (waiting[0].multiple ** 2 * size <= goal).all():
+            yield waiting.pop(0).solution
+            if not waiting:
+                return
+        product = multiply(waiting[-1].direction)
+        step = ratio(size * (size > goal), dots(waiting[-1].direction, product))
+        residual -= step.astype(right.dtype) * product
         before, size = size, dots(residual, residual)
         momentum = ratio(size * (step > 0), before)
-        multiple, carried = multiple * growth, ratio(momentum, step)
-        directions *= (momentum * growth**2).astype(dtype)
-        directions += multiple.astype(dtype) * residual
+        for system in waiting:
+            system.advance(step, momentum, carried, residual)
+        carried = ratio(momentum, step)
     warn_unconverged()
-    return solutions
+    yield from (system.solution for system in waiting)
+
+
+class _Shifted:
+    """The state of the systems at one shift."""
+
+    def __init__(self, shift: float, right: np.ndarray) -> None:
+        self._shift, self.solution, self.direction = shift, np.zeros_like(right), right.copy()
+        self.multiple = self._shrinking = np.ones((len(right), 1))
+
+    def advance(
+        self, step: np.ndarray, momentum: np.ndarray, carried: np.ndarray, residual: np.ndarray
+    ) -> None:
+        """Follow a step of the unshifted systems. `carried` is their last momentum over step."""
+        self._shrinking = 1 / (1 + step * (self._shift + carried * (1 - self._shrinking)))
+        self.multiple = self.multiple * self._shrinking
+        self.solution += (step * self._shrinking).astype(residual.dtype) * self.direction
+        self.direction *= (momentum * self._shrinking**2).astype(residual.dtype)
+        self.direction += self.multiple.astype(residual.dtype) * residual
 
 
 def dots(left: np.ndarray, right: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ Every head estimates a finding's *lift*: its log odds for a row, less those of i
 A balanced head's score is the lift, and any other's is the log odds. Either is called above 0.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from cxrflow.heads.checks import InputError
 UNKNOWN = -1
 # With this many rows on its rarer side, a finding counts half as much as a common one in a search.
 _HALF_WEIGHT_ROWS = 20
+_ABOVE_CHANCE, _CLEAR_FALL = 0.6, 0.003
 
 
 def are_findings(y: Any) -> bool:
@@ -64,21 +66,30 @@ def lift_targets(targets: np.ndarray) -> np.ndarray:
     return ((targets == 1) * (1 + 1 / odds) - (targets == 0) * (1 + odds)) * varies(targets)
 
 
-def best_ranking(scores: np.ndarray, targets: np.ndarray) -> int:
-    """The candidate whose scores (candidates, n, findings) have the best mean ROC AUC.
+def best_ranking(path: Iterable[np.ndarray], targets: np.ndarray) -> tuple[int, np.ndarray]:
+    """The position and the scores (n, findings) of the candidate with the best `mean_auc`.
 
-    The AUC of a handful of positives is mostly noise, so such a finding counts for less.
-    Candidates go from the strongest penalty to the weakest, and the middle one of equals wins.
+    The path goes from the strongest penalty to the weakest, and the middle one of equals wins. It
+    is left once it is clearly overfitting, since the weakest penalties take the longest to fit.
     """
-    from scipy.stats import rankdata
+    seen, areas = [], []
+    for scores in path:
+        seen.append(scores)
+        areas.append(mean_auc(scores, targets))
+        if max(areas) > _ABOVE_CHANCE and areas[-1] < max(areas) - _CLEAR_FALL:
+            break
+    equals = np.flatnonzero(np.array(areas) == max(areas))
+    best = int(equals[len(equals) // 2])
+    return best, seen[best]
 
-    merit = np.zeros(len(scores))
+
+def mean_auc(scores: np.ndarray, targets: np.ndarray) -> float:
+    """The findings' mean ROC AUC. That of a handful of rows is mostly noise, so it counts less."""
+    areas, weights = [], []
     for finding in np.flatnonzero(varies(targets)):
-        known = targets[:, finding] != UNKNOWN
-        positive = targets[known, finding] == 1
-        fewer, more = sorted([int(positive.sum()), int((~positive).sum())])
-        # An AUC is the positives' sum of ranks over the number of pairs, less a constant.
-        ranks = rankdata(scores[:, known, finding].astype(np.float64), axis=1)
-        merit += ranks[:, positive].sum(axis=1) / (more * (fewer + _HALF_WEIGHT_ROWS))
-    equals = np.flatnonzero(merit == merit.max())
-    return int(equals[len(equals) // 2])
+        positive, negative = (np.sort(scores[targets[:, finding] == v, finding]) for v in (1, 0))
+        below = np.searchsorted(negative, positive) + np.searchsorted(negative, positive, "right")
+        fewer = min(len(positive), len(negative))
+        areas.append(below.mean() / (2 * len(negative)))
+        weights.append(fewer / (fewer + _HALF_WEIGHT_ROWS))
+    return float(np.average(areas, weights=weights)) if areas else 0.5

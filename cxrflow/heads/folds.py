@@ -65,10 +65,9 @@ def fold_targets(targets: np.ndarray, folds: np.ndarray) -> np.ndarray:
 
 
 def own_fold(scores: np.ndarray, folds: np.ndarray) -> np.ndarray:
-    """Scores (candidates, folds * findings, n) -> those held out, (candidates, n, findings)."""
+    """Of the scores (folds * findings, n) for `fold_targets`, those held out: (n, findings)."""
     present, place = np.unique(folds, return_inverse=True)
-    by_fold = scores.reshape(len(scores), len(present), -1, len(folds))
-    return by_fold[:, place, :, np.arange(len(folds))].swapaxes(0, 1)
+    return scores.reshape(len(present), -1, len(folds))[place, :, np.arange(len(folds))]
 
 
 def best_candidate(scores: np.ndarray, labels: np.ndarray, balanced: bool) -> int:

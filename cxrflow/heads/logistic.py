@@ -48,25 +48,20 @@ def fit_findings(
     curvature = _Curvature(sample)
     best, held_out = len(candidates) // 2, None
     if np.ptp(folds[rows]):
-        parts = []
-        for some in _batches(targets.shape[1], len(rows) * (folds.max() + 1)):
-            masked = fold_targets(targets[rows, some], folds[rows])
-            path = _path(sample, masked, candidates, curvature, SEARCH_TOLERANCE)
-            parts.append(own_fold(np.stack([w @ sample.T + b for w, b in path]), folds[rows]))
-        lifts = np.concatenate(parts, axis=2)
-        best = best_ranking(lifts, targets[rows])
-        held_out = HeldOut(labelled[rows], (lifts[best] + shift).astype(np.float32))
+        masked = fold_targets(targets[rows], folds[rows])
+        path = _path(sample, masked, candidates, curvature, SEARCH_TOLERANCE)
+        best, lifts = best_ranking(
+            (own_fold(weights @ sample.T + biases, folds[rows]) for weights, biases in path),
+            targets[rows],
+        )
+        held_out = HeldOut(labelled[rows], (lifts + shift).astype(np.float32))
     fits = [
         next(_path(scaled, targets[:, some], [candidates[best]], curvature, FIT_TOLERANCE))
-        for some in _batches(targets.shape[1], len(targets))
+        for some in spans(targets.shape[1], max(1, _LABELS_AT_ONCE // len(targets)))
     ]
     weights, biases = (np.concatenate(part, dtype=np.float64) for part in zip(*fits, strict=True))
     weights /= scaling.scale
     return weights, biases[:, 0] + shift - weights @ scaling.mean, held_out
-
-
-def _batches(findings: int, labels_each: int) -> Iterator[slice]:
-    return spans(findings, max(1, _LABELS_AT_ONCE // labels_each))
 
 
 class _Curvature:

@@ -15,7 +15,7 @@ from sklearn.preprocessing import KernelCenterer, StandardScaler
 
 from cxrflow.errors import CxrflowError
 from cxrflow.heads import DictionaryClassifier, KernelSVM, StreamingKernelClassifier, logistic
-from cxrflow.heads.findings import UNKNOWN, best_ranking
+from cxrflow.heads.findings import UNKNOWN, best_ranking, mean_auc
 from cxrflow.heads.kernels import streaming
 from cxrflow.models.heads.linear import Linear
 
@@ -166,8 +166,24 @@ def test_a_rare_finding_does_not_outvote_a_common_one():
     rng = np.random.default_rng(0)
     y = np.column_stack([np.arange(400) % 2, np.arange(400) == 0]).astype(np.int8)
     scores = rng.standard_normal((400, 2)) + np.array([[[1.0, -9]], [[0.6, 9]]]) * y
-    assert best_ranking(scores, y) == 0
-    assert best_ranking(scores[:, :, 1:], y[:, 1:]) == 1
+    assert best_ranking(scores, y)[0] == 0
+    assert best_ranking(scores[:, :, 1:], y[:, 1:])[0] == 1
+
+
+def test_the_searched_auc_is_scikit_learns_on_the_known_labels():
+    X, y = planted(findings=1)
+    scores, known = X[:, :1].round(), y != UNKNOWN
+    assert mean_auc(scores, y) == pytest.approx(roc_auc_score(y[known], scores[known]))
+
+
+@pytest.mark.parametrize(
+    ("separations", "best", "left"), [([1, 2, 1, 3], 1, 1), ([0.1, -0.1, 2, 3], 3, 0)]
+)
+def test_a_search_stops_when_it_overfits_but_not_while_it_is_at_chance(separations, best, left):
+    y = (np.arange(2000) % 2)[:, None]
+    noise = np.random.default_rng(0).standard_normal(y.shape)
+    path = (noise + separation * y for separation in separations)
+    assert best_ranking(path, y)[0] == best and len(list(path)) == left
 
 
 def test_a_gradient_matches_finite_differences_of_its_findings_score(make):

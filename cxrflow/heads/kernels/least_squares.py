@@ -4,7 +4,7 @@ That is kernel ridge regression with an unpenalised intercept. Findings and fold
 which rows they mask, so one product with the kernel advances them all, at every penalty.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from cxrflow.heads.reading import spans
 
 RIDGES = (100, 30, 10, 3, 1, 0.3, 0.1, 0.03)
 """Penalties, relative to the spread of the kernel."""
-_FINDINGS_AT_ONCE = 32
 
 
 def lowered_kernel(rows: np.ndarray, gamma: float) -> tuple[np.ndarray, float]:
@@ -34,10 +33,11 @@ def lowered_kernel(rows: np.ndarray, gamma: float) -> tuple[np.ndarray, float]:
 
 def fit_lifts(
     kernel: np.ndarray, targets: np.ndarray, penalties: Sequence[float], tolerance: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Weights (penalties, findings, n) and intercepts (penalties, findings, 1).
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """For each descending penalty: weights (findings, n), their product with the kernel, and
+    intercepts (findings, 1).
 
-    Penalties descend. A finding's weights sum to 0, and are 0 where its label is unknown.
+    A finding's weights sum to 0, and are 0 where its label is unknown.
     """
     known = np.ascontiguousarray(targets.T != UNKNOWN, np.float32)
     shares = ratio(known, known.sum(axis=1, keepdims=True))
@@ -49,19 +49,15 @@ def fit_lifts(
         return values * known + weakest * weights
 
     right = np.ascontiguousarray(lift_targets(targets).T, np.float32)
-    shifts = [penalty - weakest for penalty in reversed(penalties)]
-    weights = solve(multiply, right, tolerance, shifts=shifts)[::-1]
-    return weights, -np.vecdot(weights, shares @ kernel)[..., None]
+    for weights in solve(multiply, right, tolerance, [penalty - weakest for penalty in penalties]):
+        values = weights @ kernel
+        yield weights, values, -dots(values, shares)
 
 
 def held_out_lifts(
     kernel: np.ndarray, targets: np.ndarray, folds: np.ndarray, penalties: Sequence[float]
-) -> np.ndarray:
-    """Out-of-fold lifts (penalties, n, findings)."""
-    parts = []
-    for some in spans(targets.shape[1], _FINDINGS_AT_ONCE):
-        masked = fold_targets(targets[:, some], folds)
-        weights, intercepts = fit_lifts(kernel, masked, penalties, SEARCH_TOLERANCE)
-        lifts = (weights.reshape(-1, len(kernel)) @ kernel).reshape(weights.shape) + intercepts
-        parts.append(own_fold(lifts, folds))
-    return np.concatenate(parts, axis=2)
+) -> Iterator[np.ndarray]:
+    """Out-of-fold lifts (n, findings) for each penalty."""
+    masked = fold_targets(targets, folds)
+    for _, values, intercepts in fit_lifts(kernel, masked, penalties, SEARCH_TOLERANCE):
+        yield own_fold(values + intercepts, folds)

@@ -109,7 +109,7 @@ def solve_findings(
         return whitened - divide(excess, transposed=True).reshape(-1, width)
 
     start = divide(np.tile(right, (len(factors), 1)), transposed=True).reshape(-1, width)
-    return divide(solve(multiply, start, tolerance), transposed=False).mT
+    return divide(next(solve(multiply, start, tolerance)), transposed=False).mT
 
 
 def _factor(moments: np.ndarray, centre_kernel: np.ndarray, penalty: float) -> np.ndarray:

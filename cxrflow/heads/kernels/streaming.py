@@ -163,9 +163,9 @@ def _regress_findings(
         solutions = partial(solve_findings, moments, centre_kernel, unknown)
         best, held_out = len(penalties) // 2, None
         if folds.any():
-            lifts = sample.scores(partial(solutions, penalties, SEARCH_TOLERANCE), folds)
-            best = best_ranking(lifts, targets[sample.rows])
-            held_out = HeldOut(sample.rows, (lifts[best] + shift).astype(np.float32))
+            path = sample.scores(partial(solutions, penalties, SEARCH_TOLERANCE), folds)
+            best, lifts = best_ranking(path, targets[sample.rows])
+            held_out = HeldOut(sample.rows, (lifts + shift).astype(np.float32))
         [solution] = solutions([penalties[best]], FIT_TOLERANCE)
     solution[-1] += shift
     return best, np.ascontiguousarray(solution), held_out

@@ -132,12 +132,11 @@ class KernelSVM(Classifier):
 
         best = len(penalties) // 2
         if folds.any():
-            lifts = held_out_lifts(kernel, targets, folds, penalties)
-            best = best_ranking(lifts, targets)
-            self.held_out_ = HeldOut(labelled, (lifts[best] + shift).astype(np.float32))
+            best, lifts = best_ranking(held_out_lifts(kernel, targets, folds, penalties), targets)
+            self.held_out_ = HeldOut(labelled, (lifts + shift).astype(np.float32))
         self.C_ = 1 / penalties[best]
 
-        [fitted], [intercepts] = fit_lifts(kernel, targets, [penalties[best]], FIT_TOLERANCE)
+        [(fitted, _, intercepts)] = fit_lifts(kernel, targets, [penalties[best]], FIT_TOLERANCE)
         weights = fitted.T.astype(np.float64, order="C")
         intercepts = intercepts[:, 0] + shift - typical * weights.sum(axis=0)
         self.expansion_ = KernelExpansion(scaling, gamma, scaled, weights, intercepts)
