@@ -10,6 +10,8 @@ SMALL = {"networks.*.backbone": "resnet18.a1_in1k", "networks.*.size": 128}
 QUICK = {"engine": "inline", "audit": False}
 
 EVERY_HEAD = """
+decision = "argmax"
+
 [schedules.quick]
 phases = [{ epochs = 6, rate = 1e-2, trains = "head", augment = false }]
 optimizer = "adam"
