@@ -12,12 +12,17 @@ from cxrflow.errors import CxrflowError
 if TYPE_CHECKING:
     from cxrflow import heads
     from cxrflow.imaging.decoding import read_image
+    from cxrflow.nets.backbone import Backbone
     from cxrflow.workspace import Workspace
 
 __version__ = "0.3.0"
-__all__ = ["CxrflowError", "Workspace", "heads", "open", "read_image"]
+__all__ = ["Backbone", "CxrflowError", "Workspace", "heads", "open", "read_image"]
 
-_HOMES = {"Workspace": "cxrflow.workspace", "read_image": "cxrflow.imaging.decoding"}
+_HOMES = {
+    "Backbone": "cxrflow.nets.backbone",
+    "Workspace": "cxrflow.workspace",
+    "read_image": "cxrflow.imaging.decoding",
+}
 
 
 def open(store: str | os.PathLike[str] | None = None, *, progress: bool = True) -> "Workspace":

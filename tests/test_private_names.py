@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 OWNERS = {
     "lance": "store/tables/lance_private.py",
     "ray": "engine/cluster/ray_private.py",
-    "timm": "nets/pretrained.py",
+    "timm": "nets/importing/pretrained.py",
     "torch": "nets/torch_private.py",
 }
 

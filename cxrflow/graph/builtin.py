@@ -9,6 +9,7 @@ import pyarrow as pa
 from cxrflow.graph.step import Compute, FileStep, Step, Worker
 from cxrflow.hashing import fingerprint
 from cxrflow.imaging.formats import DECODER_VERSION, PREPROCESSING_VERSION, SIGNATURE_BYTES
+from cxrflow.nets.named_code import NAMED_CODE, NamedCode
 from cxrflow.nets.specs import Tap
 from cxrflow.store import step_tables
 from cxrflow.store.tables.arrays import ArrayColumn
@@ -59,11 +60,14 @@ def features(
         table, column = step_tables.maps(key, shape), ArrayColumn("map", shape, "float16")
     else:
         table, column = step_tables.vectors(key, shape[0]), ArrayColumn("vector", shape)
-    load = partial(_load_network, weights, tap, size, column.name)
+    load = partial(_load_network, weights, tap, size, column.name, NAMED_CODE)
     return Step(table, column, (source,), load, uses_torch=True, is_network=True)
 
 
-def _load_network(weights: str, tap: Tap, size: int, column: str, worker: Worker) -> Compute:
+def _load_network(
+    weights: str, tap: Tap, size: int, column: str, code: NamedCode, worker: Worker
+) -> Compute:
+    """``code`` is here to travel with the step: on arrival, it lets a worker build a module."""
     from cxrflow.nets.runtime.inference import Extractor
 
     path = worker.store.artifacts.path(weights)

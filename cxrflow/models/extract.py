@@ -1,16 +1,21 @@
 """Store frozen pooled features."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from cxrflow.data import datasets
-from cxrflow.data.images import ImageSet
+from cxrflow.data.conditions import meeting_among
+from cxrflow.data.images import ImageSet, among
 from cxrflow.data.sources.files import Source, identify
 from cxrflow.errors import CxrflowError
 from cxrflow.graph.compute import compute
 from cxrflow.graph.job import Job
 from cxrflow.graph.step import Step
-from cxrflow.models.backbones import Backbone, stored_backbone
+from cxrflow.models.backbones import StoredBackbone, stored_backbone
+from cxrflow.nets.backbone import Backbone, backbone_path
+from cxrflow.nets.specs import SIZES, is_size
 from cxrflow.store import catalogue
 from cxrflow.store.directory import Store
 
@@ -32,31 +37,63 @@ class ExtractResult(Counts):
     """The table behind each name."""
 
 
-def extract(job: Job, images: Source | str, backbones: Sequence[str]) -> ExtractResult:
-    """Extract from a source or a dataset, with each ``BACKBONE`` or ``BACKBONE=FILE``."""
+def extract(
+    job: Job,
+    images: Source | str,
+    backbones: Sequence[str | Backbone],
+    size: int | None = None,
+    where: str | None = None,
+) -> ExtractResult:
+    """Extract from a source or a dataset. A backbone's text may be ``NAME=FILE``."""
     if not backbones:
         raise CxrflowError("Name at least one backbone, such as --backbone resnet50.")
-    wanted, rows = [], []
-    for text in backbones:
-        name, _, file = text.partition("=")
-        backbone = stored_backbone(job, name, file or None)
-        wanted.append(backbone.pooled(job.store))
-        rows.append(vars(backbone) | {"table_name": wanted[-1].name})
+    if size is not None and not is_size(size):
+        raise CxrflowError(f"--size is {SIZES}, not {size!r}.")
+    chosen: dict[str, StoredBackbone] = {}
+    for given in backbones:
+        backbone = _sized(job, given, size)
+        if chosen.setdefault(backbone.name, backbone) != backbone:
+            raise CxrflowError(f"Two backbones are named {backbone.name}. Give each its own name.")
+    wanted = {name: backbone.pooled(job.store) for name, backbone in chosen.items()}
     if isinstance(images, Source):
         files = identify(job, images)
     else:
         files = datasets.read_dataset(job.store, images)
+    if where is not None:
+        files = _meeting(job, files, where)
+    tables = {name: step.name for name, step in wanted.items()}
+    rows = [vars(chosen[name]) | {"table_name": table} for name, table in tables.items()]
     catalogue.name_extracted(job.store, rows)
-    _, counts = compute_files(job, files, wanted, "Extracting")
-    tables = {row["name"]: row["table_name"] for row in rows}
+    _, counts = compute_files(job, files, list(wanted.values()), "Extracting")
     job.outcome.update(feature_sets=list(tables))
     return ExtractResult(**vars(counts), feature_sets=tables)
 
 
+def _sized(job: Job, given: str | Backbone, size: int | None) -> StoredBackbone:
+    """Features at another size than the backbone's own get a name of their own."""
+    file = None
+    if isinstance(given, str) and backbone_path(given) is None:
+        given, _, file = given.partition("=")
+    backbone = stored_backbone(job, given, file or None)
+    if size is None or size == backbone.size:
+        return backbone
+    return replace(backbone, name=f"{backbone.name}-{size}px", size=size)
+
+
+def _meeting(job: Job, files: ImageSet, where: str) -> ImageSet:
+    """The files that meet a condition, and those that could not be read to tell."""
+    meeting_among(job.store, files, where)  # A mistake in it shows before the decoding.
+    files = files.refusing(compute(job, files.paths(), [], "Decoding").refused)
+    met = among(files["image_id"], meeting_among(job.store, files, where))
+    return files.filter(met | np.asarray(files["error"].is_valid()))
+
+
 def extracted_steps(store: Store) -> dict[str, Step]:
     """The step behind each extracted feature set."""
-    rows = catalogue.extracted_sets(store).items()
-    return {name: Backbone(name, row["weights"], row["size"]).pooled(store) for name, row in rows}
+    return {
+        name: StoredBackbone(name, row["weights"], row["size"]).pooled(store)
+        for name, row in catalogue.extracted_sets(store).items()
+    }
 
 
 def compute_files(

@@ -1,16 +1,20 @@
 """Grad-CAM for any head: from a score's gradient at the features to places in the picture."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cxrflow.nets.architectures.adapter import Adapter
+from cxrflow.nets.architectures.stages import as_map, hooked, main_tensor
+from cxrflow.nets.architectures.timm_models import lists_its_stages
 from cxrflow.nets.devices import to_device
 from cxrflow.nets.network import Network
 from cxrflow.nets.specs import Tap
-from cxrflow.nets.taps import hooked, read_tap
+from cxrflow.nets.taps import read_tap, statistics, tapped_maps
 
 
 @dataclass(frozen=True)
@@ -44,21 +48,51 @@ class Activations:
 
 
 def activations(network: Network, tap: Tap, pixels: np.ndarray, device: str) -> Activations:
-    """One float32 pass over uint8 (size, size). Gradients never cross the backbone's stages."""
-    backbone = network.backbone
-    images = network.prepare(to_device(pixels[None], device))
-    maps: list[Tensor] = []
-
-    def start_new_graph(output: Tensor) -> Tensor:
-        maps.append(output.detach().requires_grad_())
-        return maps[-1].clone()  # the next layer may work in place
-
+    """One float32 pass over uint8 (size, size). Gradients go no further back than the maps."""
+    network = network.at(len(pixels))
+    backbone, images = network.backbone, network.prepare(to_device(pixels[None], device)).detach()
     with torch.enable_grad():
-        if tap.kind == "pooled":
-            last = start_new_graph(backbone.forward_features(images))
-            return Activations(backbone.forward_head(last), maps)
         if tap.kind == "map":
             return Activations(read_tap(backbone, tap, images), [])
-        stages = [stage["module"] for stage in backbone.feature_info[-tap.stages :]]
-        with hooked(backbone, stages, start_new_graph):
-            return Activations(read_tap(backbone, tap, images), maps)
+        if tap.kind == "statistics":
+            maps = [m.detach().requires_grad_() for m in tapped_maps(backbone, tap, images)]
+            return Activations(statistics(maps), maps)
+        for summary, maps in _pooled_from_each_depth(backbone, images):
+            if maps and summary.requires_grad and _depends(summary, maps[0]):
+                return Activations(summary, maps)
+        # No stage feeds the features, so the picture itself is the map.
+        return Activations(backbone(images.requires_grad_()) + 0 * images.sum(), [images])
+
+
+def _pooled_from_each_depth(backbone: Any, images: Tensor) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    """The pooled features as a function of one map, the deepest first.
+
+    A class token does not depend on the last block's patches, but on those that it attended to.
+    """
+    maps: list[Tensor] = []
+
+    def start_new_graph(output: Any) -> Any:
+        if (found := as_map(backbone, output)) is None:
+            return output
+        maps[:] = [found[:1].detach().requires_grad_()]
+        rebuilt = main_tensor(output).detach().clone()  # the next layer may work in place
+        view: Any = as_map(backbone, rebuilt)
+        view[:1].copy_(maps[0])
+        return (rebuilt, *output[1:]) if isinstance(output, tuple) else rebuilt
+
+    stages = [s["module"] for s in backbone.feature_info[-2:]] if lists_its_stages(backbone) else []
+    if stages and getattr(backbone, "global_pool", None) == "token":
+        stages = stages[:1]
+    elif not isinstance(backbone, Adapter):
+        yield backbone.forward_head(start_new_graph(backbone.forward_features(images))), maps
+    for stage in reversed(stages):
+        maps.clear()
+        with hooked(backbone, [stage], start_new_graph):
+            summary = backbone(images)
+        yield summary, maps
+
+
+def _depends(summary: Tensor, found: Tensor) -> bool:
+    weights = torch.linspace(1, 2, summary.shape[1]).to(summary)[None]  # A norm's sum is constant.
+    [gradient] = torch.autograd.grad(summary, found, weights, retain_graph=True, allow_unused=True)
+    return gradient is not None and bool(gradient.any())

@@ -2,9 +2,10 @@
 
 import json
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from safetensors import SafetensorError, safe_open
 
@@ -13,6 +14,9 @@ from cxrflow.errors import CxrflowError
 # safetensors writes metadata keys in no fixed order, so a second key would vary the bytes.
 METADATA_KEY = "cxrflow"
 
+SIZES = "a whole number from 32 to 2048"
+
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _SHORT_NAMES = ("densenet121", "densenet201", "inception_v3", "resnet50", "vgg16", "vgg19")
 
 
@@ -35,7 +39,8 @@ class Tap(_Spec):
 
     `pooled` is the input of the output layer. `statistics` is the mean and then the standard
     deviation over space of each of the last `stages` stages. `map` is the feature map whose side
-    is the backbone's input divided by `stride`.
+    is the backbone's input divided by `stride`. The stages of a plain transformer are its blocks,
+    and its one map is the last block's patches, whatever the `stride`.
     """
 
     kind: Literal["pooled", "statistics", "map"] = "pooled"
@@ -140,11 +145,66 @@ class Epoch:
 
 
 @dataclass(frozen=True)
+class InputSettings(_Spec):
+    """The keywords of `cxrflow.Backbone`, or what a model says of itself. None leaves one open."""
+
+    size: int | None = None
+    channels: int | None = None
+    mean: Any = None
+    std: Any = None
+    range: Any = None
+    layers: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        self._require("size", self.size is None or is_size(self.size), SIZES)
+        self._require("channels", self.channels in (None, 1, 3), "1 or 3")
+        self._require("layers", not isinstance(self.layers, str), "a list of layers' names")
+        self._require("std", (self.mean is None) == (self.std is None), "given with mean")
+        if self.range is not None:
+            self._require("range", self.mean is None, "left out if mean and std are given")
+            ends = _numbers(self.range)
+            rising = len(ends) == 2 and -math.inf < ends[0] < ends[1] < math.inf
+            self._require("range", rising, "the values of black and of white, such as (-1, 1)")
+        elif self.mean is not None:
+            self._require("mean", all(map(math.isfinite, _numbers(self.mean))), "finite")
+            self._require("std", all(0 < x < math.inf for x in _numbers(self.std)), "positive")
+
+    def over(self, defaults: "InputSettings") -> "InputSettings":
+        """With what is open taken from `defaults`. The scaling comes whole from one of them."""
+        own = {key: value for key, value in vars(self).items() if value is not None}
+        unscaled = dict.fromkeys(("mean", "std", "range")) if own.keys() & {"mean", "range"} else {}
+        return replace(defaults, **unscaled | own)
+
+    def scaling(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """Each channel's mean and std: by default ImageNet's for three, and 0 to 1 for one."""
+        channels = self.channels or 3
+        if self.mean is not None:
+            mean, std = _numbers(self.mean), _numbers(self.std)
+        elif self.range is None and channels == 3:
+            mean, std = _IMAGENET
+        else:
+            black, white = _numbers((0, 1) if self.range is None else self.range)
+            mean, std = (0 - black / (white - black),), (1 / (white - black),)
+        for field, numbers in (("mean", mean), ("std", std)):
+            self._require(field, len(numbers) in (1, channels), f"for {channels} channel(s)")
+        return mean * (channels // len(mean)), std * (channels // len(std))
+
+
+def is_size(size: object) -> bool:
+    return type(size) is int and 32 <= size <= 2048
+
+
+def _numbers(given: Any) -> tuple[float, ...]:
+    return tuple(map(float, given)) if isinstance(given, Iterable) else (float(given),)
+
+
+@dataclass(frozen=True)
 class NetworkConfig(_Spec):
     """What a weights file says about itself.
 
-    `size` is the side of the images that the network was trained on. `mean` and `std` normalise
-    the backbone's input unless there is a stem. `classes` is None until it is fine-tuned.
+    `size` is the side of the images that the network was trained on. `mean` and `std` have a
+    number for each of the backbone's channels, and normalise its input unless there is a stem.
+    `classes` is None until it is fine-tuned.
     """
 
     backbone: str
@@ -154,13 +214,27 @@ class NetworkConfig(_Spec):
     stem_kernel: int | None = None
     classes: int | None = None
 
+    @property
+    def side(self) -> int:
+        """Of the backbone's own input: a stem halves it."""
+        return self.size if self.stem_kernel is None else (self.size + 1) // 2
+
     def __post_init__(self) -> None:
         kernel = self.stem_kernel
         self._require("size", self.size >= 1, "at least 1")
-        self._require("mean", len(self.mean) == 3, "three numbers")
-        self._require("std", len(self.std) == 3 and min(self.std) > 0, "three positive numbers")
+        self._require("mean", len(self.mean) >= 1, "a number for each channel")
+        fits = len(self.std) == len(self.mean) and min(self.std) > 0
+        self._require("std", fits, "a positive number for each mean")
         self._require("stem_kernel", kernel is None or kernel >= 1, "at least 1")
         self._require("classes", self.classes is None or self.classes >= 1, "at least 1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DescribedConfig(NetworkConfig):
+    """Of a network that a name in timm's registry does not describe."""
+
+    architecture: dict[str, Any]
+    """JSON whose `kind` says which module of `cxrflow.nets.architectures` reads the rest."""
 
 
 def read_config(weights: Path) -> NetworkConfig:
@@ -168,7 +242,8 @@ def read_config(weights: Path) -> NetworkConfig:
     try:
         with safe_open(weights, "numpy") as file:
             fields = json.loads(file.metadata()[METADATA_KEY])
-        return NetworkConfig(**fields | {key: tuple(fields[key]) for key in ("mean", "std")})
+        kind = DescribedConfig if "architecture" in fields else NetworkConfig
+        return kind(**fields | {key: tuple(fields[key]) for key in ("mean", "std")})
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise CxrflowError(
             f"{weights} is not a cxrflow weights file ({error}). Fetch or train the network again."

@@ -10,10 +10,21 @@ from cxrflow.nets.specs import canonical_name, read_config
 
 
 def fetch_weights(backbone: str, file: Path | None = None) -> bytes:
-    """A weights file for a timm CNN: its published weights, or those in a local checkpoint."""
-    from cxrflow.nets.pretrained import pretrained_weights  # imports torch, which takes seconds
+    """A weights file for a timm name, `hf-hub:ID` or `hf:ID`, or for a timm checkpoint in `file`.
+
+    This reads no path from `backbone` and runs no code, so the name may come from a store.
+    """
+    from cxrflow.nets.importing.pretrained import pretrained_weights  # torch takes seconds
 
     return pretrained_weights(canonical_name(backbone), file)
+
+
+def folder_weights(name: str, folder: Path) -> bytes:
+    """A weights file for the model that timm or transformers saved in `folder`."""
+    from cxrflow.nets.importing.pretrained import repository_weights
+    from cxrflow.nets.importing.repository import Repository
+
+    return repository_weights(name, Repository(folder))
 
 
 def output_layer(weights: Path) -> tuple[np.ndarray, np.ndarray]:

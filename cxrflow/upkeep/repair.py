@@ -97,7 +97,7 @@ def _mend_artifacts(job: Job) -> None:
         recipe = model.manifest.recipe
         for name, member in recipe.members.items():
             if (network := recipe.networks[member.network]).schedule is None:
-                pretrained.setdefault(model.manifest.fitted[name].weights, network.backbone)
+                pretrained.setdefault(model.manifest.fitted[name].weights, str(network.backbone))
     for digest, backbone in pretrained.items():
         if store.artifacts.fault(digest):
             from cxrflow.nets.weights import fetch_weights

@@ -91,9 +91,8 @@ def test_a_file_that_holds_no_weights_is_refused(tmp_path, name):
     [
         ("resnet5O", "Did you mean .*resnet50"),
         ("resnet50.nonsense", "Unknown backbone"),
-        ("hf-hub:timm/resnet18.a1_in1k", "Unknown backbone"),
-        ("vit_tiny_patch16_224", "not a convolutional network"),
-        ("swin_tiny_patch4_window7_224", "not a convolutional network"),
+        ("local-dir:/tmp/resnet18", "Unknown backbone"),
+        ("nets.py:mine", "Unknown backbone"),  # Repair passes on names that a store holds.
         ("resnet200", "--backbone resnet200=FILE"),  # timm has no weights for it
     ],
 )

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from cxrflow.errors import CxrflowError
 from cxrflow.locations import is_remote
 from cxrflow.models.recipes.spec import Recipe
+from cxrflow.nets.backbone import backbone_path
 
 _BUILTIN = Path(__file__).parent / "builtin"
 
@@ -47,6 +48,9 @@ def load_recipe(
     for network in fields["networks"].values():
         if network["weights"] is not None and not is_remote(network["weights"]):
             network["weights"] = str(path.parent / Path(network["weights"]).expanduser())
+        if (place := backbone_path(network["backbone"])) and not is_remote(place):
+            beside = (path.parent / Path(place).expanduser()).absolute()
+            network["backbone"] = network["backbone"].replace(place, str(beside), 1)
     for key, value in (overrides or {}).items():
         _override(fields, key.split("."), value, key)
     return _checked(fields, recipe)

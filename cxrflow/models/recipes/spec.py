@@ -2,13 +2,15 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, InstanceOf, PositiveFloat, PositiveInt, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from cxrflow.graph import builtin
 from cxrflow.graph.step import Step
 from cxrflow.models.encoders import Codebook, Encoder, Logits
 from cxrflow.models.heads import AnyHead
 from cxrflow.models.parts import Fitted, Spec
+from cxrflow.nets.backbone import Backbone
 from cxrflow.nets.specs import Schedule, Tap
 from cxrflow.options import TaskName
 from cxrflow.tasks.task import Task
@@ -19,9 +21,10 @@ _VALIDATION_SIZE = 0.1
 
 
 class NetworkSpec(Spec):
-    """A timm CNN, frozen unless it names a schedule."""
+    """A backbone, frozen unless it names a schedule."""
 
-    backbone: str
+    backbone: str | SkipJsonSchema[InstanceOf[Backbone]]
+    """A timm name, hf:ID, hf-hub:ID, a folder, FILE.pt2 or FILE.py:NAME."""
     weights: str | None = None
     """A local weights file, in place of the backbone's download."""
     size: int | None = Field(None, ge=32, le=2048)

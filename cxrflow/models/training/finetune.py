@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from cxrflow.graph.compute import RAY_WORTH_PASSES
 from cxrflow.graph.job import Job
 from cxrflow.hardware import keep_freed_memory, usable_cores
 from cxrflow.hashing import fingerprint
+from cxrflow.nets.named_code import NAMED_CODE, NamedCode
 from cxrflow.nets.specs import Epoch, Schedule
 from cxrflow.options import Execution
 from cxrflow.progress import duration
@@ -49,6 +50,8 @@ class FineTuningRun:
     seed: int
     train: Labelled
     validation: Labelled
+    code: NamedCode = field(default_factory=lambda: NAMED_CODE)
+    """It travels with the task, so that a worker can build a user's module."""
 
     @cached_property
     def key(self) -> str:

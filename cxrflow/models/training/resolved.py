@@ -60,11 +60,15 @@ class ResolvedRecipe:
 
 def bind(job: Job, recipe: Recipe) -> ResolvedRecipe:
     bases, sizes, inherited = {}, {}, pa.array([], pa.string())
+    networks = dict(recipe.networks)
     for name, network in recipe.networks.items():
         backbone = stored_backbone(job, network.backbone, network.weights)
         bases[name] = backbone.weights
         # The stem halves the side, so by default the backbone still sees its own size.
         sizes[name] = network.size or backbone.size * (2 if network.stem_kernel else 1)
+        if network.weights is None:  # A model keeps a name, and no object or path of the user's.
+            networks[name] = network.model_copy(update={"backbone": backbone.name})
+    recipe = recipe.model_copy(update={"networks": networks})
 
     for name, member in recipe.members.items():
         stemmed = recipe.networks[member.network].stem_kernel is not None

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from cxrflow.nets.runtime.convolution import Convolution
-from cxrflow.nets.runtime.tracing import is_variable, to_function
+from cxrflow.nets.runtime.tracing import Untraceable, is_variable, to_function
 
 _RELUS = (F.relu, torch.relu, torch.relu_, "relu", "relu_")
 
@@ -17,6 +17,15 @@ def compile_graph(
     graph: fx.Graph, dtype: torch.dtype, *, gradients: bool
 ) -> Callable[[Tensor], Tensor]:
     """A faster function that computes what `graph` does, and its gradients if they are wanted."""
+    try:
+        return _compile(graph, dtype, gradients)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # A user's module may call an operator in any of its forms.
+        raise Untraceable(f"compiling it failed: {error}") from error
+
+
+def _compile(graph: fx.Graph, dtype: torch.dtype, gradients: bool) -> Callable[[Tensor], Tensor]:
     convolutions = graph.find_nodes(op="call_function", target=F.conv2d)
     exact = [] if gradients else _sensitive(convolutions)
     for node in convolutions:

@@ -3,8 +3,8 @@
 import copy
 import math
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -17,8 +17,9 @@ from cxrflow.nets.devices import DTYPES, autocast, forbid_tf32, to_device
 from cxrflow.nets.network import Network, load_network
 from cxrflow.nets.runtime.compiler import compile_graph
 from cxrflow.nets.runtime.feeding import LANES, Feed
-from cxrflow.nets.runtime.parity import agrees, most_contrast
+from cxrflow.nets.runtime.parity import agrees, most_contrast, noisy_ramp
 from cxrflow.nets.runtime.tracing import Untraceable, record
+from cxrflow.nets.sizes import at_valid_size
 from cxrflow.nets.specs import Tap
 from cxrflow.nets.taps import read_tap
 
@@ -41,34 +42,24 @@ def feature_shape(weights: Path, tap: Tap, size: int) -> tuple[int, ...]:
 
 def tap_shape(network: Network, tap: Tap, size: int) -> tuple[int, ...]:
     """As `feature_shape`. It runs no convolution, unless the network cannot be traced."""
-    try:
-        return _shape(_record_tap(network, tap, size))
-    except Untraceable:
-        with _refusing_size(network, size):
-            return Eager(network, tap, "fp32")(_test_pattern(size)).shape[1:]
+
+    def measure(size: int) -> tuple[int, ...]:
+        resized = network.at(size)
+        try:
+            return _shape(_record_tap(resized, tap, size))
+        except Untraceable:
+            return Eager(resized, tap, "fp32")(noisy_ramp(size)).shape[1:]
+
+    return at_valid_size(network, size, measure)
 
 
 def _record_tap(
     network: Network, tap: Tap, size: int, batch: int = 1, precision: str = "fp32"
 ) -> fx.Graph:
     """The graph from the backbone's input to a tap, for a batch of images `size` pixels square."""
-    with _refusing_size(network, size):
-        images = network.prepare(torch.zeros(batch, size, size, device=network.device))
-        with autocast(network.device, precision):
-            return record(partial(read_tap, network.backbone, tap), images, DTYPES[precision])
-
-
-@contextmanager
-def _refusing_size(network: Network, size: int) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, AssertionError) as error:
-        raise CxrflowError(
-            f"{network.config.backbone} cannot take images of {size} px ({error}). "
-            f"Use a size nearer its own, {network.config.size}."
-        ) from error
+    images = network.prepare(torch.zeros(batch, size, size, device=network.device))
+    with autocast(network.device, precision):
+        return record(partial(read_tap, network.backbone, tap), images, DTYPES[precision])
 
 
 def _shape(graph: fx.Graph) -> tuple[int, ...]:
@@ -89,6 +80,7 @@ class Extractor:
         self, weights: Path, tap: Tap, size: int, device: str, precision: str, singly: bool = False
     ) -> None:
         network = load_network(weights)
+        network = at_valid_size(network, size, network.at)
         self._backbone, self._size, self._precision = network.config.backbone, size, precision
         self._dtype = np.float16 if tap.kind == "map" else np.float32
         self._checking, self._checked = threading.Lock(), False
@@ -123,7 +115,7 @@ class Extractor:
         if not np.isfinite(features).all():
             raise CxrflowError(
                 f"{self._backbone} gave features that are not finite. "
-                "Its weights are damaged: fetch or train the network again."
+                "Check the scale of its input; if its weights are damaged, fetch or train it again."
             )
         return features
 
@@ -131,7 +123,7 @@ class Extractor:
         row = most_contrast(to_device(pixels, "cpu"))
         image, found = pixels[row, None], features[row, None]
         if image.std() < _LEAST_CONTRAST:
-            image = _test_pattern(self._size)
+            image = noisy_ramp(self._size)
             found = self._runtime(image)
         return agrees(torch.from_numpy(found), partial(self._eager.run, image), self._precision)
 
@@ -184,10 +176,11 @@ def _compiled(
             return partial(_in_turn, forward, batch), batch, shape
         return Feed(forward, (batch, size, size)), batch, shape
 
+    most = getattr(network.backbone, "most_images", None) or _GPU_BATCH
     if device == "cpu":
-        return build(1 if singly else _power_of_two(_CPU_PIXELS // size**2, _CPU_BATCH))
+        return build(1 if singly else _power_of_two(_CPU_PIXELS // size**2, min(most, _CPU_BATCH)))
     forbid_tf32()
-    batch = _batch_that_fits(_record_tap(network, tap, size))
+    batch = min(most, _batch_that_fits(_record_tap(network, tap, size)))
     while batch:
         with suppress(torch.OutOfMemoryError):
             network.to("cuda", memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -201,12 +194,6 @@ def _compiled(
 
 def _as_stored(features: Tensor, tap: Tap) -> Tensor:
     return features.clamp(-_LARGEST_HALF, _LARGEST_HALF).half() if tap.kind == "map" else features
-
-
-def _test_pattern(size: int) -> np.ndarray:
-    """uint8 (1, size, size): a ramp under noise, for when there is no picture to go by."""
-    noise = np.random.default_rng(0).integers(0, 64, (1, size, size))
-    return (noise + np.linspace(0, 191, size)).astype(np.uint8)
 
 
 def _in_turn(forward: Callable[[Tensor], Tensor], batch: int, pixels: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,3 +36,9 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 def most_contrast(pixels: Tensor) -> int:
     """The image of (n, size, size) to check on: a blank one could hide a fault."""
     return int(torch.stack([image.float().std() for image in pixels]).argmax())
+
+
+def noisy_ramp(size: int) -> np.ndarray:
+    """uint8 (1, size, size), for when there is no picture to go by."""
+    noise = np.random.default_rng(0).integers(0, 64, (1, size, size))
+    return (noise + np.linspace(0, 191, size)).astype(np.uint8)

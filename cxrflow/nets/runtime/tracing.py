@@ -16,12 +16,15 @@ from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from cxrflow.errors import CxrflowError
+
 # What these return may be written to later, so each pass needs its own.
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand)
 # Any other call that gives no tensor may hand a value to Python. `__get__` reads an attribute.
 _METADATA = frozenset(
     {"__get__", "__len__", "size", "dim", "ndimension", "numel", "nelement", "stride", "type"}
     | {"is_contiguous", "is_floating_point", "is_complex", "element_size", "get_device"}
+    | {"sym_size", "sym_numel"}
 )
 # Otherwise values can decide a shape only by way of a mask or an integer.
 _SHAPED_BY_FLOATS = frozenset({"unique", "unique_consecutive", "arange", "range"})
@@ -60,14 +63,20 @@ def record(
 
     Whatever depends neither on the input nor on a tensor that needs a gradient is computed now,
     and stands in the nodes' arguments as a tensor. Each node's `meta["shape"]` is that of its
-    result. A convolution's node has the arguments (input, weight, bias) and `meta["geometry"]`.
+    result. A convolution's node has the arguments (input, weight, bias) and `meta["geometry"]`,
+    and a linear layer's has the same arguments.
 
     Raises `Untraceable` if values could steer the pass, whichever way they do for `example`, or if
     `gradients` are wanted and the pass has rules of its own for them.
     """
     recorder = _Recorder(example, dtype, gradients)
-    with torch.set_grad_enabled(gradients), torch.random.fork_rng(devices=[]), recorder:
-        result = forward(example)
+    try:
+        with torch.set_grad_enabled(gradients), torch.random.fork_rng(devices=[]), recorder:
+            result = forward(example)
+    except (CxrflowError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # If the fault is the pass's own, it will show when run eagerly.
+        raise Untraceable(f"recording it failed: {error}") from error
     if result not in recorder.nodes:
         raise Untraceable("its result was made out of the recorder's sight")
     recorder.graph.output(recorder.nodes[result])
@@ -97,6 +106,10 @@ def to_function(graph: fx.Graph) -> Callable[[Tensor], Tensor]:
     return lambda images: forward(images, *bound)
 
 
+def _linear_arguments(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple:
+    return input, weight, bias
+
+
 class _Recorder(TorchFunctionMode):
     def __init__(self, example: Tensor, dtype: torch.dtype, gradients: bool) -> None:
         super().__init__()
@@ -109,7 +122,9 @@ class _Recorder(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        name, leaves = func.__name__, list[Any]()
+        if func is F.linear:
+            args, kwargs = _linear_arguments(*args, **kwargs), {}
+        name, leaves = func.__name__.partition(".")[0], list[Any]()  # ATen's are name.overload.
         map_aggregate((args, kwargs), leaves.append)
         variables = [leaf for leaf in leaves if self._varies(leaf)]
         if variables:
@@ -169,6 +184,8 @@ class _Recorder(TorchFunctionMode):
         groups: int = 1,
     ) -> Tensor:
         """Record a convolution without computing it: only shapes steer a CNN's forward pass."""
+        if input.shape[1] != weight.shape[1] * groups:
+            raise RuntimeError("a convolution's input has the wrong number of channels")
         if isinstance(padding, str):
             raise Untraceable("a convolution's padding is given by name")
         stride, padding, dilation = (

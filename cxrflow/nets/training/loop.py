@@ -106,7 +106,9 @@ class FineTuning:
         state = self._network.state_dict()
         if self._best and self._best.keys() != self._changed_state().keys():
             # The best epoch came before the backbone was unfrozen, so it has the base's backbone.
-            state |= load_network(self._base).backbone.state_dict(prefix="backbone.")
+            base = load_network(self._base)
+            base = base.at(self._network.config.side * (2 if base.stem else 1))
+            state |= base.backbone.state_dict(prefix="backbone.")
         return dump_network(self._network.config, state | self._best)
 
     def checkpoint(self) -> bytes:

@@ -130,11 +130,13 @@ def test_a_tap_that_the_network_lacks_is_refused(resnet18, tap, message):
         feature_shape(resnet18, tap, 64)
 
 
-def test_stages_that_give_several_maps_have_only_the_pooled_tap(random_network):
-    _, weights = random_network("hrnet_w18_small")
-    assert feature_shape(weights, Tap(), 64) == (2048,)
-    with pytest.raises(CxrflowError, match="Use the pooled tap"):
-        feature_shape(weights, Tap("statistics"), 64)
+@torch.no_grad()
+def test_stages_that_give_several_maps_are_read_as_timm_reads_them(random_network, noise):
+    model, weights = random_network("hrnet_w18_small")
+    maps = model.forward_intermediates(normalised(noise(1, 64), model), 3, intermediates_only=True)
+    expected = statistics(maps)
+    features = Extractor(weights, Tap("statistics"), 64, "cpu", "fp32")(noise(1, 64))
+    np.testing.assert_allclose(features, expected, rtol=1e-3, atol=1e-4 * expected.abs().max())
 
 
 def test_a_size_too_small_for_the_network_is_refused(random_network):

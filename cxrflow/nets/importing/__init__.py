@@ -1,0 +1,1 @@
+"""Turning a model from elsewhere into a weights file: tensors, and JSON that describes them."""
