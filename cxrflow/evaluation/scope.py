@@ -85,11 +85,12 @@ def shown(inputs: EvaluationInput, where: str) -> str:
         return where
     patients = _patients(inputs)
     owners = np.where(patients == NO_PATIENT, -1 - inputs.tested.outcomes.groups, patients)
-    fields = {
-        name.lower(): cells for name, cells in inputs.metadata.fields(inputs.tested.ids).items()
+    plain = {
+        name.lower()
+        for name, cells in inputs.metadata.fields(inputs.tested.ids).items()
+        if name.lower() in names and not identifies(name, cells, owners)
     }
-    plain = all(name in fields and not identifies(name, fields[name], owners) for name in names)
-    return where if plain else WITHHELD
+    return where if plain == names else WITHHELD
 
 
 def _meeting(

@@ -40,13 +40,13 @@ def encode_field(name: str, column: Cells, groups: np.ndarray) -> np.ndarray | N
 
 
 def identifies(name: str, column: Cells, groups: np.ndarray) -> bool:
-    """Whether a value could point to a patient: most are one patient's, and no small measure."""
+    """Whether a value could point to a patient, by the column's name or by how few share one."""
     text = as_text(column)
     holders, numbers = _holders(text, groups), as_numbers(text)
-    if _ID_NAME.search(name):
-        return True
+    # Ages are seldom shared in a small test, and names and dates often are in a large one.
     measure = numbers is not None and not (np.abs(numbers) >= _SMALL).any()
-    return not measure and 2 * sum(count > 1 for count in holders.values()) < len(holders)
+    shared = sum(count > 1 for count in holders.values())
+    return bool(_ID_NAME.search(name)) or shared < len(holders) / (10 if measure else 2)
 
 
 def _holders(text: np.ndarray, groups: np.ndarray) -> Counter[str]:

@@ -11,6 +11,7 @@ from cxrflow.evaluation.audit.checks import (
     duplicate_overlap,
     patient_overlap,
 )
+from cxrflow.evaluation.audit.fields import identifies
 from cxrflow.evaluation.audit.probes import Sample, blank_centre
 from cxrflow.evaluation.audit.shortcuts import border_only, metadata_only
 
@@ -242,3 +243,21 @@ def test_a_finding_that_cannot_be_probed_keeps_the_check_from_passing():
     check = metadata_only({"width": [256] * 400}, sample, scores)
     assert (check.status, check.figure) == ("not_checked", pytest.approx(0.5))
     assert check.detail.endswith("too small to tell for f0.")
+
+
+@pytest.mark.parametrize(
+    ("name", "cell", "expected"),
+    [
+        ("view", lambda patient: "AP" if patient % 2 else "PA", False),
+        ("Patient Age", lambda patient: 20 + patient % 45, False),
+        ("PatientID", lambda patient: patient % 2, True),
+        ("subject", lambda patient: patient, True),
+        ("born", lambda patient: 19500000 + patient % 45, True),
+        ("surname", lambda patient: f"name {patient % 45}", True),
+    ],
+)
+def test_a_column_identifies_if_its_name_says_so_or_few_patients_share_a_value(
+    name, cell, expected
+):
+    patients = np.arange(120) // 2
+    assert identifies(name, [cell(patient) for patient in patients.tolist()], patients) == expected
