@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cxrflow.data.sources.names import EXTENSION
+from cxrflow.data.sources.names import EXTENSION, has_extension
 from cxrflow.errors import CxrflowError
 
 MAX_BYTES = 256 << 20
@@ -57,8 +57,7 @@ class TextTable:
         return bool(pc.any(pc.not_equal(self.columns[at], "")).as_py())
 
     def names_images(self, at: int) -> bool:
-        named = pc.match_substring_regex(self.columns[at], f"{EXTENSION}$")
-        return bool(2 * named.true_count > len(self))
+        return bool(2 * has_extension(self.columns[at]).true_count > len(self))
 
 
 def read_table(path: Path, score: HeaderScore) -> TextTable:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from cxrflow import locations
 from cxrflow.data.images import Values, among
-from cxrflow.data.sources.names import EXTENSION
+from cxrflow.data.sources.names import has_extension
 from cxrflow.imaging.formats import HEAD_BYTES, format_of, is_image
 from cxrflow.imaging.quiet import quiet
 
@@ -20,15 +20,18 @@ _HEADER_BYTES, _SAMPLE = 1 << 17, 8
 
 def likely_images(paths: Values) -> Values:
     """The files with an image's extension, or with one under which a sample holds an image."""
-    named = np.asarray(pc.match_substring_regex(paths, f"{EXTENSION}$"))
-    endings = pc.replace_substring_regex(paths, r"(?s)^.*?(\.[A-Za-z]{1,8})?$", r"\1")
+    named = np.asarray(has_extension(paths))
+    others = paths.filter(~named)
+    endings = pc.replace_substring_regex(others, r"(?s)^.*?(\.[A-Za-z]{1,8})?$", r"\1")
     kept = []
-    for ending in pc.unique(endings.filter(~named)).to_pylist():
-        own = paths.filter(pc.equal(endings, ending))
+    for ending in pc.unique(endings).to_pylist():
+        own = others.filter(pc.equal(endings, ending))
         sample = own.take(np.unique(np.linspace(0, len(own) - 1, _SAMPLE).astype(int)))
         if any(is_image(path, _start(path, HEAD_BYTES)) for path in sample.to_pylist()):
             kept.append(ending)
-    return paths.filter(named | among(endings, pa.array(kept, pa.string())))
+    return paths.filter(
+        named | among(paths, others.filter(among(endings, pa.array(kept, "string"))))
+    )
 
 
 def dicom_ids(paths: Sequence[str]) -> list[dict[str, str]]:

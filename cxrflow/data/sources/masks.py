@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from cxrflow import locations
 from cxrflow.data.images import Values, among, counts, mapped, positions
-from cxrflow.data.sources.names import EXTENSION, below, folders_of, names_of, stems_of
+from cxrflow.data.sources.names import below, folders_of, has_extension, names_of, stems_of
 from cxrflow.imaging.formats import MAX_FILE_BYTES
 from cxrflow.imaging.quiet import quiet
 
@@ -29,7 +29,7 @@ def find_masks(root: str, files: pa.Table) -> np.ndarray:
 
     A name only raises the suspicion, unless it is plainly `masks`. The pixels decide.
     """
-    pictures = np.flatnonzero(pc.match_substring_regex(files["path"], f"{EXTENSION}$"))
+    pictures = np.flatnonzero(has_extension(files["path"]))
     masks = np.zeros(len(files), bool)
     if len(pictures):
         masks[pictures] = _masks_among(root, files.take(pictures))
@@ -63,7 +63,7 @@ def _masks_among(root: str, files: pa.Table) -> np.ndarray:
     namesakes = np.bincount(stem)[stem]
     twinned = (namesakes > 1) & (namesakes <= _MOST_NAMESAKES) & ~masks
     flat = np.zeros(len(files), bool)
-    for group in _groups(twinned, folders, names_of(folders)):
+    for group in _groups(twinned, folders, mapped(folders, lambda f: f.rpartition("/")[2])):
         flat |= group & _look_like_masks(files.filter(group))
     if flat.any() and _mostly_twins(stem, flat | masks):
         masks |= flat | (among(folders, folders.filter(flat)) & _fills_folder(folders, flat))

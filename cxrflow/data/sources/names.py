@@ -20,5 +20,9 @@ def folders_of(paths: Values) -> Values:
     return pc.replace_substring_regex(paths, "/?[^/]*$", "", max_replacements=1)
 
 
+def has_extension(paths: Values) -> Values:
+    return pc.match_substring_regex(paths, f"{EXTENSION}$")
+
+
 def stems_of(names: Values) -> Values:
     return pc.replace_substring_regex(names, f"{EXTENSION}$", "")
