@@ -111,6 +111,9 @@ def explain(model: Model, image: Location, label: str | None, out: Location) -> 
         notes.append("this image is unlike its training images")
     if not shown:
         notes.append("with no training image stored, the heat map may mislead")
+    others = [manifest.classes[at] for at in np.flatnonzero(called) if at != number]
+    if others and not task.exclusive:
+        notes.append(f"other findings called: {', '.join(others)}")
     measure = "coefficient" if coded else "cosine"
     sheet = explanation_sheet(
         handle.picture(sizes),
@@ -142,12 +145,8 @@ def _class_number(model: Model, label: str) -> int:
 def _title(task: Task, result: Explanation) -> str:
     if task.exclusive:
         return f"{result.confidence:.1%} {result.label}"
-    called = result.label.split("|") if result.label else []
-    others = ", ".join(name for name in called if name != result.explained)
-    verdict = "called" if result.explained in called else "not called"
-    return f"{result.probability:.1%} {result.explained}, {verdict}" + (
-        f". Other calls: {others}" if others else ""
-    )
+    verdict = "called" if result.explained in result.label.split("|") else "not called"
+    return f"{result.probability:.1%} {result.explained}, {verdict}"
 
 
 def _tile_title(task: Task, label: str, explained: int) -> str:

@@ -11,6 +11,8 @@ from cxrflow.evaluation.report.mistakes import worst_mistakes
 from cxrflow.evaluation.report.page import render
 from cxrflow.evaluation.statistics.summary import summarise
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_mean_auc_leads_and_each_finding_has_its_row(findings, sections):
     found, metrics = sections(findings), findings.metrics
