@@ -29,6 +29,9 @@ ON_REQUEST = {
     "growth": "breadth.growth",
     "commits": "capacity.commits",
     "large-training": "capacity.training",
+    "large-multilabel": "capacity.multilabel_training",
+    "multilabel-cost": "multilabel.cost",
+    "localisation": "localisation.pointing",
 }
 STUDIES = PEERS | ON_REQUEST
 
@@ -41,7 +44,11 @@ def main() -> None:
         metavar="STUDY",
         help=f"by default {', '.join(PEERS)}; on request {', '.join(ON_REQUEST)}",
     )
-    parser.add_argument("--data", type=Path, help="class folders that hold PNGs of 1024 px")
+    parser.add_argument(
+        "--data",
+        type=Path,
+        help="class folders that hold PNGs of 1024 px; for localisation, the boxes' folder",
+    )
     parser.add_argument("--work", type=Path, help="keeps inputs and peers' settings between runs")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the size of each input")
     parser.add_argument(

@@ -1,15 +1,12 @@
-"""What 14 findings cost a head beside one, and its memory on many rows."""
+"""What 14 findings cost a head beside one."""
 
-import resource
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks.bench import Bench, Report
 from benchmarks.inputs import vectors
-from benchmarks.timing import in_new_process
 from cxrflow.heads.findings import UNKNOWN
 from cxrflow.models.heads.dictionary import Dictionary
 from cxrflow.models.heads.head import Head
@@ -38,30 +35,6 @@ def cost(bench: Bench) -> Report:
         )
 
 
-def memory(bench: Bench) -> Report:
-    """Rows as wide as the default recipe's, read from a file as they are from a store."""
-    rows = _FileRows(bench.scratch / "rows", (bench.scaled(200_000), 5_120))
-    block = vectors(min(rows.shape[0], 10_000), rows.shape[1])
-    rng, targets = np.random.default_rng(0), []
-    with rows.path.open("wb") as file:
-        for start in range(0, rows.shape[0], len(block)):
-            part = block[: rows.shape[0] - start]
-            part = part + 0.3 * rng.standard_normal(part.shape, np.float32)
-            part.tofile(file)
-            targets.append(_targets(part))
-    for head in (SVM(kind="svm"), Linear(kind="linear")):
-        seconds, peak = in_new_process(_seconds_and_peak, head, rows, np.concatenate(targets))
-        yield f"{head.kind}, {rows.shape[0]:,} rows: {seconds:.0f} CPU s, peak {peak:.1f} GB"
-
-
-class _FileRows:
-    def __init__(self, path: Path, shape: tuple[int, int]) -> None:
-        self.path, self.shape = path, shape
-
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        return np.memmap(self.path, np.float32, "r", shape=self.shape)[rows]
-
-
 def _targets(X: np.ndarray) -> np.ndarray:
     """Noisy findings in 20% to 1% of the rows. Each is unknown in its own 20% of them."""
     rng = np.random.default_rng(0)
@@ -75,8 +48,3 @@ def _fit_seconds(head: Head, X: Any, targets: np.ndarray) -> float:
     estimator, started = head.estimator("cpu", balanced=True), time.process_time()
     estimator.fit(X, targets, np.arange(len(targets)) % 5)
     return time.process_time() - started
-
-
-def _seconds_and_peak(head: Head, X: _FileRows, targets: np.ndarray) -> tuple[float, float]:
-    seconds = _fit_seconds(head, X, targets)
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
