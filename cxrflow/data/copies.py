@@ -6,6 +6,7 @@ All chests share their coarse shape, so signatures are compared on their detail 
 from collections.abc import Iterator
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from cxrflow.errors import CxrflowError
 from cxrflow.imaging.formats import SIGNATURE_BYTES, SIGNATURE_SIDE
@@ -39,8 +40,10 @@ def find_copies(signatures: np.ndarray) -> np.ndarray:
     distinct = np.array([seen.pop(key) for key in sorted(seen)], np.int64)
 
     details = _details(signatures, distinct)
-    for near in _neighbourhoods(details):
-        _join_alike(parents, distinct[near], _unit(details[near]))
+    # The trees' products are small, and on a busy host BLAS threads mostly wait for each other.
+    with threadpool_limits(1 if len(details) > _EXHAUSTIVE_ROWS else None, "blas"):
+        for near in _neighbourhoods(details):
+            _join_alike(parents, distinct[near], _unit(details[near]))
 
     roots = _roots(parents, parents)
     copies = np.flatnonzero(roots != np.arange(len(roots)))
