@@ -35,6 +35,7 @@ from cxrflow.models.score import ScoreResult
 from cxrflow.models.training import train
 from cxrflow.models.training.resolved import Request, bind
 from cxrflow.models.training.train import Trained
+from cxrflow.nets.backbone import Backbone, load_backbone
 from cxrflow.options import (
     AUDIT,
     EXECUTION,
@@ -124,8 +125,10 @@ class Workspace:
         self,
         source: Location | None = None,
         *,
-        backbone: str | Sequence[str],
+        backbone: str | Backbone | Sequence[str | Backbone],
         dataset: str | None = None,
+        size: int | None = None,
+        where: str | None = None,
         **options: Any,
     ) -> ExtractResult:
         """Store each backbone's pooled features for a source, or for an ingested dataset."""
@@ -137,10 +140,11 @@ class Workspace:
             images = dataset
         else:
             raise CxrflowError("Give either a SOURCE or the --dataset of one that was ingested.")
-        backbones: list[str] = listed(backbone)
-        given = {"source": source, "dataset": dataset, "backbone": backbones}
-        with self._job("extract", options, given) as job:
-            return extract.extract(job, images, backbones)
+        backbones: list[Any] = listed(backbone)
+        names = [getattr(given, "name", given) for given in backbones]
+        given = {"source": source, "dataset": dataset, "backbone": names}
+        with self._job("extract", options, given | {"size": size, "where": where}) as job:
+            return extract.extract(job, images, backbones, size, where)
 
     @accepts(TRAINING, AUDIT, EXECUTION)
     def train(self, dataset: str, **options: Any) -> TrainResult:
@@ -202,10 +206,12 @@ class Workspace:
         label: str | None = None,
         out: Location = "explanation.png",
         device: Device = "auto",
+        code: str | Sequence[str] = (),
     ) -> "Explanation":
         """Draw a class's heat map, and list the training images that support the prediction."""
         from cxrflow.explain.explanation import explain
 
+        _load_code(code)
         return explain(self.model(model, device=device), image, label, out)
 
     def similar(
@@ -216,10 +222,12 @@ class Workspace:
         k: int = 10,
         where: str | None = None,
         device: Device = "auto",
+        code: str | Sequence[str] = (),
     ) -> list["Neighbour"]:
         """The stored images nearest to an id or a file; ``where`` filters on labels and images."""
         from cxrflow.explain.similar import similar
 
+        _load_code(code)
         inline = Execution("inline", device)
         return similar(self.store, image, features=features, k=k, where=where, execution=inline)
 
@@ -370,6 +378,7 @@ class Workspace:
         self, command: str, options: Mapping[str, Any], given: Mapping[str, Any]
     ) -> AbstractContextManager[Job]:
         arguments = {k: v for k, v in {**given, **options}.items() if v is not None}
+        _load_code(options.get("code") or ())
         self._finish_erasure()
         return self._running(Execution(**given_for(Execution, options)), command, arguments)
 
@@ -391,3 +400,9 @@ class Workspace:
                 run["error"] = None
                 self._progress.note("Finishing an interrupted `forget`")
                 finish_erasure(self.store)
+
+
+def _load_code(texts: str | Sequence[str]) -> None:
+    """This runs files, so it takes only what the caller gave, and never a store's text."""
+    for text in listed(texts):
+        load_backbone(text)

@@ -11,6 +11,7 @@ from cxrflow import options
 _REQUIRED = Parameter.empty
 _SHARED_FLAG_SETTINGS: dict[str, dict[str, str]] = {
     "set": {"metavar": "KEY=VALUE"},
+    "code": {"metavar": "FILE.py:NAME"},
     "map": {"metavar": "THEIRS=OURS"},
     "test_size": {"show_default": str(options.DEFAULT_TEST_SIZE)},
     "classes": {"help": "Train on these classes: A,B,C, or the flag once for each."},
@@ -60,7 +61,8 @@ _STORE = _flag(
     "store", "A folder, or an s3:// URI.", envvar="CXRFLOW_STORE", show_default="./cxrflow-store"
 )
 _EXECUTION, _AUDIT = _panel("Execution", options.EXECUTION), _panel("Execution", options.AUDIT)
-_DEVICE = _panel("Execution", options.keywords(options.Execution, "device"))
+_DEVICE = _panel("Execution", options.keywords(options.Execution, "device", "code"))
+_WHERE = _panel("Options", options.keywords(options.Reporting, "where"))
 _LABELS = _panel("Labels", options.LABELS)
 _TRAINING = _panel("Training", options.TRAINING) + _AUDIT
 
@@ -93,11 +95,14 @@ _JOBS = {
         _argument("source", "A folder of images, or one file.", default=None),
         _flag(
             "backbone",
-            "A timm CNN, or NAME=FILE for local weights. Repeatable.",
+            "A timm name, NAME=FILE, hf:ID, hf-hub:ID, ./FOLDER, FILE.pt2 or FILE.py:NAME. "
+            "Repeatable.",
             list[str],
             _REQUIRED,
         ),
         _flag("dataset", "An ingested dataset, in place of SOURCE."),
+        _flag("size", "The side of the input in pixels; by default, the backbone's own.", int),
+        *_WHERE,
         *_EXECUTION,
     ),
     "train": _command(

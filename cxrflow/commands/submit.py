@@ -18,6 +18,7 @@ from cxrflow.engine.cluster.jobs import JobServer
 from cxrflow.errors import CxrflowError
 from cxrflow.locations import Location, absolute, is_remote
 from cxrflow.models.recipes.loading import builtin_recipes, load_recipe, recipe_file
+from cxrflow.nets.backbone import backbone_path
 from cxrflow.options import ModelOptions, listed
 
 _PACKAGE = Path(__file__).parents[1]
@@ -115,8 +116,10 @@ def _check(words: Sequence[str], given: Mapping[str, Any]) -> None:
             _require_shared(name.replace("_", " "), location)
     if given.get("layout", "").lower().endswith(".toml"):
         _require_shared("layout", given["layout"])
-    for backbone in given.get("backbone", ()):
-        if "=" in backbone:
+    for backbone in (*given.get("backbone", ()), *given.get("code", ())):
+        if path := backbone_path(backbone):
+            _require_shared("backbone", path)
+        elif "=" in backbone:
             _require_shared("weights", backbone.partition("=")[2])
 
 
@@ -152,6 +155,8 @@ def _with_recipe(words: list[str], given: Mapping[str, Any], base: Path, folder:
     for network in load_recipe(file, overrides).networks.values():
         if network.weights is not None:
             _require_shared("weights", network.weights.removeprefix(f"{file.parent}/"))
+        if path := backbone_path(str(network.backbone)):
+            _require_shared("backbone", path.removeprefix(f"{file.parent}/"))
     return words
 
 
