@@ -113,7 +113,7 @@ def at_points(model: Model, points: Sequence[OperatingPoint]) -> Model:
         return model
     held = points if points[1:] else next(iter(points), None)
     manifest = model.manifest.model_copy(update={"operating_point": held, "metrics": {}})
-    targets = [(point.label, point.target) for point in points]
+    targets: list[object] = [(point.label, point.target) for point in points]
     key = f"{_training(model.training_key)}/{fingerprint(*targets or [None])}"
     return replace(model, manifest=manifest, training_key=key, name="")
 

@@ -12,6 +12,8 @@ from PIL import Image
 
 from cxrflow.data.phantoms import draw_phantom
 
+pytestmark = pytest.mark.slow
+
 TINY = ["--set", "networks.*.backbone=resnet18.a1_in1k", "--set", "networks.*.size=64"]
 
 

@@ -3,6 +3,10 @@
 import json
 import socket
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 JOB = """
     import json, os, sys, time
     from pathlib import Path

@@ -18,6 +18,8 @@ from cxrflow.commands.submit import submit as submit_job
 from cxrflow.engine.cluster import jobs
 from cxrflow.errors import CxrflowError
 
+pytestmark = pytest.mark.slow
+
 AWKWARD = "two  spaces 'single' \"double\" $HOME `id` $(id) \\ * ; & #\n{\n}\nछाती 胸部 🫁"
 
 

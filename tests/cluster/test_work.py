@@ -11,6 +11,8 @@ from moto.server import ThreadedMotoServer
 import cxrflow
 from cxrflow.data.phantoms import write_phantoms
 
+pytestmark = pytest.mark.slow
+
 PREDICTIONS = "select image_id, label, probabilities from predictions order by image_id"
 
 

@@ -71,6 +71,7 @@ def test_signatures_of_another_length_are_an_error():
         find_copies(np.zeros((3, 64), np.uint8))
 
 
+@pytest.mark.slow
 def test_planted_copies_are_found_among_thousands_in_any_order():
     random = np.random.default_rng(0)
     originals = noisy(np.tile(signatures_of([look_alike(0)]) // 2 + 60, (5000, 1)), random, 16)
@@ -82,6 +83,7 @@ def test_planted_copies_are_found_among_thousands_in_any_order():
 
 
 @pytest.mark.parametrize("amount", [0, 1])
+@pytest.mark.slow
 def test_thousands_of_copies_of_one_image_give_one_pair_each(amount):
     same = np.tile(signatures_of([look_alike(0)]), (5000, 1))
     pairs = find_copies(noisy(same, np.random.default_rng(0), amount))
@@ -103,6 +105,7 @@ def test_the_real_copies_in_covid3_are_found(real_data):
     assert len(pairs) == 16
 
 
+@pytest.mark.slow
 def test_real_copies_are_found_and_no_two_nih_patients_are_joined(real_data):
     paths = sorted((real_data / "cd1").glob("[NP]*/*.jpg"))
     copied = [recompressed(read_image(path), 256, 60) for path in paths[::10]]

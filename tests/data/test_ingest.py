@@ -8,6 +8,8 @@ from PIL import Image
 from cxrflow import CxrflowError
 from cxrflow.data.phantoms import draw_phantom
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def folder(phantoms, tmp_path):

@@ -6,6 +6,8 @@ from PIL import Image
 from cxrflow.data.metadata import CONFLICTING, ImageMetadata
 from cxrflow.data.phantoms import draw_phantom
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def twins(trained, tmp_path):

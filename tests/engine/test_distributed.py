@@ -20,6 +20,8 @@ from cxrflow.engine.contract import Slot
 from cxrflow.engine.inline import InlineEngine
 from cxrflow.errors import CxrflowError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", autouse=True)
 def running_ray():

@@ -9,6 +9,8 @@ import cxrflow
 from cxrflow import CxrflowError
 from cxrflow.data.phantoms import draw_phantom
 
+pytestmark = pytest.mark.slow
+
 FINDINGS = ("normal", "opacity", "effusion")
 
 

@@ -1,11 +1,14 @@
 import tarfile
 from pathlib import Path
 
+import pytest
+
 import cxrflow
 
 RELEASED = Path(__file__).parents[1] / "store" / "released" / "format-1.tar.xz"
 
 
+@pytest.mark.slow
 def test_an_evaluation_by_an_older_method_stays_readable_and_is_not_served(tmp_path):
     with tarfile.open(RELEASED) as tar:
         tar.extractall(tmp_path, filter="data")

@@ -10,6 +10,8 @@ from cxrflow.errors import CxrflowError
 from cxrflow.graph import builtin
 from cxrflow.store import schemas
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def explain(tmp_path):

@@ -13,6 +13,8 @@ from cxrflow.options import Execution
 from cxrflow.store import schemas
 from cxrflow.store.tables.table import matching
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def ws(tmp_path, new_file):

@@ -10,6 +10,8 @@ from cxrflow.explain.heat import heat_maps
 from cxrflow.imaging.resizing import resize
 from cxrflow.options import Execution
 
+pytestmark = pytest.mark.slow
+
 UNSEEN = range(600, 606)
 
 

@@ -7,6 +7,8 @@ from cxrflow.explain import similar as workflow
 from cxrflow.options import Execution
 from cxrflow.store import neighbours
 
+pytestmark = pytest.mark.slow
+
 BACKBONE = "resnet18.a1_in1k"
 
 

@@ -10,6 +10,8 @@ import cxrflow
 from cxrflow.imaging.resizing import resize
 from tests.faults.conftest import assert_whole
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def on_small_disk(cli, trained, tmp_path):

@@ -21,6 +21,8 @@ from PIL import Image
 import cxrflow
 from tests.faults.conftest import PREDICTIONS, TINY, assert_whole
 
+pytestmark = pytest.mark.slow
+
 SOAK = bool(os.environ.get("CXRFLOW_SOAK"))
 STAGES = [
     ("run", "Loading"),

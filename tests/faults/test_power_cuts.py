@@ -17,6 +17,8 @@ import cxrflow
 from cxrflow.imaging.resizing import resize
 from tests.faults.conftest import PREDICTIONS, TINY, assert_whole
 
+pytestmark = pytest.mark.slow
+
 CUTS = 10 if os.environ.get("CXRFLOW_SOAK") else 1
 
 

@@ -21,6 +21,8 @@ from typer.testing import CliRunner
 from cxrflow.cli.commands import app
 from cxrflow.hashing import content_hash
 
+pytestmark = pytest.mark.slow
+
 RECIPES = ["augmented-ensemble", "default", "mbodvw", "transfer"]
 SHRUNK = {
     "augmented-ensemble": {"schedules.adam.phases": [{"epochs": 1, "trains": "head"}]},

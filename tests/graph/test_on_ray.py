@@ -6,6 +6,8 @@ import pytest
 import cxrflow
 from cxrflow.engine.cluster import embedded
 
+pytestmark = pytest.mark.slow
+
 MINIATURES = {
     "default": {},
     "mbodvw": {"members.words.features.stride": 8, "members.words.encoder.words": 16},

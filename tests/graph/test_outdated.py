@@ -254,6 +254,8 @@ FAILURES = {
 def test_a_passing_failure_is_listed_and_not_stored(ws, scans, tmp_path, failure, cause):
     failing = f"""
 import os, resource, cxrflow.imaging.decoding as module
+
+pytestmark = pytest.mark.slow
 def fail(data):
     {failure}
 module._DECODERS["PNG"] = fail

@@ -2,10 +2,13 @@ import pickle
 
 import numpy as np
 import psutil
+import pytest
 
 import cxrflow
 from cxrflow.data.phantoms import write_phantoms
 from cxrflow.nets.runtime import inference
+
+pytestmark = pytest.mark.slow
 
 
 def decoders():

@@ -36,6 +36,7 @@ def test_squashed_pixels_get_their_true_shape_back(aspect, shape):
 
 
 @pytest.mark.parametrize("title", ["<script>", "two\nlines", "肺炎", "wide " * 500])
+@pytest.mark.slow
 def test_any_text_keeps_to_its_own_line(title):
     plain, drawn = sheet(), sheet(title)
 

@@ -11,6 +11,8 @@ from cxrflow import CxrflowError
 from cxrflow.imaging.resizing import resize
 from cxrflow.nets.devices import resolve
 
+pytestmark = pytest.mark.slow
+
 SMALL = "resnet18.a1_in1k"
 FASTEST = resolve("cpu", "auto")[1]
 

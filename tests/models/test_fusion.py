@@ -12,6 +12,8 @@ from cxrflow.models.fusion import Fusion
 from cxrflow.models.recipes.loading import builtin_recipes, load_recipe
 from cxrflow.tasks.task import MultiClass
 
+pytestmark = pytest.mark.slow
+
 
 def draw(rng, rows, prevalence):
     """Overlapping Gaussian classes, with more noise than signal."""

@@ -8,6 +8,8 @@ import pytest
 import cxrflow
 from cxrflow.store.tables.table import Table
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def aimed(trained):

@@ -37,6 +37,7 @@ def test_a_torchvision_inception_checkpoint_loads_without_its_auxiliary_head(tmp
     assert all(torch.equal(value, state[name]) for name, value in loaded.items())
 
 
+@pytest.mark.slow
 def test_vgg19_from_a_torchvision_checkpoint_gives_torchvisions_features(tmp_path, noise):
     torch.manual_seed(0)
     model = torchvision.models.vgg19(init_weights=False).eval()

@@ -15,6 +15,8 @@ from cxrflow.store import schemas
 from cxrflow.store.leases import Lease, holding
 from cxrflow.store.models import find_row, publish_row
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "cxrflow-store.json").write_text(json.dumps({"format": schemas.FORMAT_VERSION + 1}))

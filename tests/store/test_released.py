@@ -9,6 +9,8 @@ import pytest
 
 import cxrflow
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=[1])
 def released(request, tmp_path):

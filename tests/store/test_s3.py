@@ -8,6 +8,8 @@ from cxrflow.data.sources.files import Source
 from cxrflow.data.sources.objects import find_objects
 from cxrflow.s3 import lance_options
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_prefix_is_listed_like_its_folder(s3, tmp_path):
     names = ["a/x y'é.png", "a/.hidden/b.png", "__MACOSX/c.png", "c/images/d.png", "c/masks/d.png"]

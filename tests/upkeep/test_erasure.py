@@ -13,6 +13,8 @@ from cxrflow.imaging.resizing import resize
 from cxrflow.store import schemas
 from cxrflow.store.tables.table import Table
 
+pytestmark = pytest.mark.slow
+
 
 def picture(path, seed):
     """Returns a row of the pixels that a store keeps."""

@@ -11,6 +11,8 @@ import cxrflow
 from cxrflow import CxrflowError
 from cxrflow.store import schemas
 
+pytestmark = pytest.mark.slow
+
 ROWS = "from predictions order by image_id"
 
 

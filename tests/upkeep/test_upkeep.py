@@ -15,6 +15,8 @@ from cxrflow.imaging.resizing import resize
 from cxrflow.store import schemas
 from cxrflow.store.tables.table import matching
 
+pytestmark = pytest.mark.slow
+
 PATIENT = "Zq-PATIENT-4471"
 
 

@@ -14,6 +14,8 @@ from cxrflow.data.splits.seen import unseen_images
 from cxrflow.options import SplitConfig
 from cxrflow.store import schemas
 
+pytestmark = pytest.mark.slow
+
 CLASSES = ("normal", "opacity")
 STUDIES = range(20)
 

@@ -16,6 +16,7 @@ def test_each_class_is_drawn_from_its_own_probabilities(typical):
             assert np.trapezoid(y, x) == pytest.approx(typical.metrics["per_class"][name][metric])
 
 
+@pytest.mark.slow
 def test_many_classes_get_a_chart_each_except_one_with_no_test_image(crowded):
     drawn = [list(panel.styles) for panel in figures.class_curves(crowded.outcomes)]
     assert drawn == [[name] for name in crowded.outcomes.classes if name != "Hernia"]

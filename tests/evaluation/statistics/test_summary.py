@@ -182,6 +182,7 @@ def test_a_class_counts_only_in_the_folds_and_subgroups_that_have_it():
     ],
     ids=["small", "nearly perfect", "rare class in folds", "ten classes", "larger"],
 )
+@pytest.mark.slow
 def test_intervals_cover_the_population_value(images, prior, skill, folds):
     overall, first = expected(simulate(0, POPULATION, prior, skill))
     overall["calibration_error"] = 0
@@ -264,6 +265,7 @@ def test_patients_alone_in_their_folds_still_vary():
     assert width(summarise(outcomes)["per_class"]["a"], "sensitivity") > 0.5
 
 
+@pytest.mark.slow
 def test_intervals_of_differences_cover_the_population_value():
     def pair(seed, images):
         return simulate(seed, images, skill=2.2), simulate(seed, images, skill=1.8, rival=True)

@@ -118,6 +118,7 @@ def test_bad_input_is_refused_with_its_cause(change, cause):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.slow
 def test_100_000_atoms_of_2048_code_a_batch_in_under_4_gb():
     script = """
 import re

@@ -8,6 +8,7 @@ from cxrflow.heads import KernelSVM, StreamingKernelClassifier
 from cxrflow.heads.kernels import streaming
 
 
+@pytest.mark.slow
 def test_is_near_the_exact_svm_where_a_linear_model_is_not():
     X, y = make_classification(
         5000, 24, n_informative=10, n_classes=3, n_clusters_per_class=3, random_state=0

@@ -70,6 +70,7 @@ def test_a_frame_of_another_size_than_the_header_is_refused(dicom, deep, cause):
     assert cause(dicom(deep, uid.JPEGLSLossless, frame)) == "unreadable"
 
 
+@pytest.mark.slow
 def test_a_deflated_file_is_held_to_the_limit_once_inflated(dicom, deep, cause):
     data = dicom(deep, uid.DeflatedExplicitVRLittleEndian)
     meta = data[: 144 + int.from_bytes(data[140:144], "little")]

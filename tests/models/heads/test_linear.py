@@ -8,6 +8,8 @@ import cxrflow
 from cxrflow.heads.fusion import softmax
 from cxrflow.models.heads.linear import Linear
 
+pytestmark = pytest.mark.slow
+
 
 def blobs(classes, rows=150):
     rng = np.random.default_rng(0)

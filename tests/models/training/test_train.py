@@ -9,6 +9,8 @@ import cxrflow
 from cxrflow import CxrflowError
 from cxrflow.data.phantoms import draw_phantom, write_phantoms
 
+pytestmark = pytest.mark.slow
+
 MIXED = """
 validation_size = 0.25
 

@@ -169,6 +169,7 @@ def test_steps_follow_the_weighted_loss_at_the_decayed_rate(start, tmp_path):
 @pytest.mark.parametrize(
     ("schedule", "stem_kernel"), [(PHASED, 7), (PLAIN, None)], ids=["phased", "plain"]
 )
+@pytest.mark.slow
 def test_a_planted_signal_is_learned_and_served(start, schedule, stem_kernel, tmp_path):
     validation = planted(12, seed=1)
     settings = {"precision": resolve("cpu", "auto")[1]}

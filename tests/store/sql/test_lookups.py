@@ -8,6 +8,8 @@ import cxrflow
 from cxrflow.store.sql.lookups import look_up
 from cxrflow.store.sql.query import in_duckdb
 
+pytestmark = pytest.mark.slow
+
 DICTIONARY = {"members.svm.head": {"kind": "dictionary", "sparsity": 3}}
 
 

@@ -6,6 +6,8 @@ import pytest
 
 from cxrflow import CxrflowError
 
+pytestmark = pytest.mark.slow
+
 PROMISED = {
     "files": "path image_id status error",
     "images": "image_id width height format",
