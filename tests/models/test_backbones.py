@@ -10,6 +10,7 @@ import cxrflow
 from cxrflow import CxrflowError
 from cxrflow.engine.cluster import embedded
 from cxrflow.imaging.resizing import resize
+from cxrflow.models.recipes.loading import load_recipe
 from cxrflow.nets.backbone import load_backbone
 from cxrflow.nets.named_code import NAMED_CODE
 
@@ -120,3 +121,34 @@ def test_a_transformer_serves_a_codebook_the_audit_and_heat_maps(ws, phantoms, t
     result = ws.run(phantoms, recipe="mbodvw", set=overrides | {"members.words.head.C": [1]})
     assert "border_only" in [check.check for check in result.audit]
     assert ws.explain(min(phantoms.rglob("*.png")), model=result.model, out=tmp_path / "heat.png")
+
+
+def test_another_size_gets_its_own_name_and_a_condition_picks_images(ws, few, file):
+    backbone, first = f"{file}:mine", min(few.iterdir())
+    assert list(ws.extract(few, backbone=backbone, size=32).feature_sets) == ["mine"]
+    result = ws.extract(few, backbone=backbone, size=48, where=f"path = '{first}'")
+    assert (list(result.feature_sets), result.computed, result.cached) == (["mine-48px"], 1, 0)
+    with pytest.raises(CxrflowError, match="from 32 to 2048"):
+        ws.extract(few, backbone=backbone, size=0)
+
+
+def test_a_recipe_finds_an_exported_file_beside_it(ws, few, file, tmp_path):
+    module = load_backbone(f"{file}:mine").module.early.eval()
+    program = torch.export.export(module, (torch.zeros(1, 1, 32, 32),))
+    torch.export.save(program, tmp_path / "early.pt2")
+    (tmp_path / "mine.toml").write_text(
+        '[networks.net]\nbackbone = "early.pt2"\n'
+        '[members.svm]\nnetwork = "net"\nhead = { kind = "svm" }'
+    )
+    backbone = load_recipe(tmp_path / "mine.toml").networks["net"].backbone
+
+    [name] = ws.extract(few, backbone=backbone).feature_sets
+
+    ids = ws.query("select image_id from files")["image_id"].to_pylist()
+    assert name.startswith("early-") and ws.features(name, ids).shape == (8, 6)
+
+
+@pytest.mark.slow
+def test_the_dinov2_recipe_reads_three_blocks(ws, phantoms):
+    ws.run(phantoms, recipe="dinov2", name="m", set={"networks.vit.size": 42}, audit=False)
+    assert ws.model("m").manifest.fitted["svm"].shape == (3 * 2 * 384,)

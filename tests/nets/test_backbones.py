@@ -247,3 +247,27 @@ def test_fine_tuning_moves_the_backbone_and_its_file_loads(kind, stem, noise, tm
     assert 0 < moved.abs().max() < 0.5
     features = Extractor(tmp_path / "tuned", Tap(), size, "cpu", "fp32")(noise(1, size))
     assert after.output(torch.from_numpy(features)).shape == (1, 2)
+
+
+def test_a_resized_transformer_keeps_a_best_epoch_from_before_it_was_unfrozen(noise, tmp_path):
+    torch.manual_seed(0)
+    (tmp_path / "base").write_bytes(timm_vit(tmp_path).weights)
+    pixels, targets = noise(2, SIZE), np.array([0, 1])
+    phases = Phase(1, 1e-4, "head", False), Phase(1, 1e-3, "all", False)
+    tuning = FineTuning(
+        tmp_path / "base",
+        Schedule(phases, keep_best=True),
+        Examples(pixels, targets),
+        Examples(pixels, 1 - targets),  # so that learning raises the validation loss
+        task=MultiClass(("a", "b")),
+        size=SIZE,
+        stem_kernel=None,
+        seed=0,
+        device="cpu",
+        precision="fp32",
+    )
+    first, second = tuning.epochs()
+    assert first.validation_loss < second.validation_loss
+    (tmp_path / "tuned").write_bytes(tuning.weights())
+    tuned, base = (load_network(tmp_path / name).at(SIZE) for name in ("tuned", "base"))
+    torch.testing.assert_close(tuned.backbone.state_dict(), base.backbone.state_dict())

@@ -4,7 +4,6 @@ import copy
 import math
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -182,10 +181,13 @@ def _compiled(
     forbid_tf32()
     batch = min(most, _batch_that_fits(_record_tap(network, tap, size)))
     while batch:
-        with suppress(torch.OutOfMemoryError):
+        try:
             network.to("cuda", memory_format=torch.channels_last)  # type: ignore[call-overload]
             return build(batch)
-        batch //= 2
+        except torch.OutOfMemoryError:
+            batch //= 2
+        except RuntimeError as error:  # Such as a copy from the host in the middle of a pass.
+            raise Untraceable(f"it cannot be a CUDA graph: {error}") from error
     raise CxrflowError(
         f"The GPU has too little free memory for {network.config.backbone} at {size} px. "
         "Free some, or use --device cpu."
