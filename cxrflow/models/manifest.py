@@ -52,8 +52,10 @@ class Manifest(BaseModel):
     @field_validator("recipe", mode="before")
     @classmethod
     def _format_1_rule(cls, recipe: Any) -> Any:
-        """Format 1 stored no rule, and decided by the largest score."""
-        return {"decision": "argmax"} | recipe if isinstance(recipe, dict) else recipe
+        """Format 1 stored no rule, and decided by the largest score. The protocol has the task."""
+        return (
+            {"decision": "argmax"} | recipe | {"task": None} if isinstance(recipe, dict) else recipe
+        )
 
     @field_serializer("recipe", "protocol", mode="wrap")
     def _without_unused(self, value: Any, serialise: Any) -> Any:

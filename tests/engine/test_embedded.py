@@ -13,7 +13,10 @@ import ray  # noqa: F401  (puts its bundled psutil on the path)
 
 import psutil  # isort: skip
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="pins cores and lists sockets")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="pins cores and lists sockets"),
+]
 
 BUSY_JOB = """
     import json, sys, time

@@ -14,8 +14,6 @@ from cxrflow.data.splits.planning import BRIDGE, OVER_CAP, STRAY, inner_folds
 from cxrflow.errors import CxrflowError
 from cxrflow.options import SplitConfig
 
-pytestmark = pytest.mark.slow
-
 PARTS = ("train", "validation", "test")
 HOLD_OUT = SplitConfig()
 PROTOCOLS = [

@@ -5,7 +5,7 @@ import pytest
 from cxrflow.evaluation.report.page import render
 
 CHROMIUM = shutil.which("chromium")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")]
 
 OFFLINE = [
     "--disable-gpu",
