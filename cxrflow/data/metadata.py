@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cxrflow.data.images import ImageSet, among, look_up, positions
+from cxrflow.data.images import STATEMENTS, ImageSet, among, look_up, positions
 from cxrflow.data.patients import known_patient
 from cxrflow.data.spelling import squeeze
 from cxrflow.errors import CxrflowError
@@ -44,7 +44,7 @@ class ImageMetadata:
         """What people can correct about each file, with identical files side by side."""
         ids = self.files["image_id"]
         rows = self.files.rows.take(np.argsort(positions(ids, ids), kind="stable"))
-        columns = rows.select(["image_id", "findings", "patient_id", "columns"]).to_pydict()
+        columns = rows.select(["image_id", *STATEMENTS, "patient_id", "columns"]).to_pydict()
         return list(zip(*columns.values(), strict=True))
 
     def patients(self, image: str) -> list[str]:

@@ -103,17 +103,16 @@ class ImageHandle:
     def rows(self, wanted: Sequence[Step], execution: Execution) -> dict[Step, pa.Table]:
         """The image's row of each step: the stored one, else one that is computed here."""
         found = cache(self.stored)
-        masks = find_pending(
-            wanted, np.ones(1, bool), lambda s, _: np.array([found(s) is not None])
-        )
+
+        def has_row(step: Step, _: np.ndarray) -> np.ndarray:
+            return np.array([found(step) is not None])
+
+        masks = find_pending(wanted, np.ones(1, bool), has_row)
         pending = tuple(step for step, mask in masks.items() if mask.any())
-        if (
-            sizes := [s.size for s in pending if isinstance(s, FileStep)]
-        ) and self._original is None:
+        sizes = [step.size for step in pending if isinstance(step, FileStep)]
+        if sizes and self._original is None:
             raise self._lost(sizes[0])
-        files = pa.table(
-            {"image_id": [self.image_id], "path": [self.file or ""] if sizes else [""]}
-        )
+        files = pa.table({"image_id": [self.image_id], "path": [self.file if sizes else ""]})
         made, errors = Interactive(self.store, execution, pending, pending)(files)
         for error in errors.values():
             raise CxrflowError(f"{error} ({self.file})")

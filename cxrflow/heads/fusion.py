@@ -1,16 +1,10 @@
-"""The scores of a network's output layer, and the weighted sum of members' scores."""
+"""The softmax, and the weighted sum of members' scores."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from cxrflow.heads.checks import InputError, check_indices, check_matrix
-
-
-def linear_scores(features: np.ndarray, W: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Logits, float32 (n, classes), of features (n, d) under W (classes, d) and b (classes,)."""
-    features, W, b = (np.asarray(array, np.float32) for array in (features, W, b))
-    return features @ W.T + b
 
 
 def softmax(scores: np.ndarray) -> np.ndarray:

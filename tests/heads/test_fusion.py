@@ -3,14 +3,12 @@ import pytest
 import torch
 
 from cxrflow.errors import CxrflowError
-from cxrflow.heads.fusion import fuse, linear_scores, softmax
+from cxrflow.heads.fusion import fuse, softmax
 
 
-def test_an_output_layer_scores_as_in_torch():
-    rng = np.random.default_rng(0)
-    arrays = [rng.standard_normal(shape, np.float32) for shape in [(5, 8), (3, 8), (3,)]]
-    expected = torch.nn.functional.linear(*map(torch.from_numpy, arrays)).softmax(dim=1)
-    np.testing.assert_allclose(softmax(linear_scores(*arrays)), expected.numpy(), atol=1e-6)
+def test_softmax_is_that_of_torch():
+    logits = np.random.default_rng(0).standard_normal((5, 3), np.float32)
+    np.testing.assert_allclose(softmax(logits), torch.from_numpy(logits).softmax(dim=1), atol=1e-6)
 
 
 def test_softmax_takes_huge_scores():
