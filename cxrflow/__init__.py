@@ -11,14 +11,16 @@ from cxrflow.errors import CxrflowError
 
 if TYPE_CHECKING:
     from cxrflow import heads
+    from cxrflow.graph.user.definition import step
     from cxrflow.imaging.decoding import read_image
     from cxrflow.nets.backbone import Backbone
     from cxrflow.workspace import Workspace
 
 __version__ = "0.3.0"
-__all__ = ["Backbone", "CxrflowError", "Workspace", "heads", "open", "read_image"]
+__all__ = ["Backbone", "CxrflowError", "Workspace", "heads", "open", "read_image", "step"]
 
 _HOMES = {
+    "step": "cxrflow.graph.user.definition",
     "Backbone": "cxrflow.nets.backbone",
     "Workspace": "cxrflow.workspace",
     "read_image": "cxrflow.imaging.decoding",

@@ -35,7 +35,9 @@ class Execution:
     device: Annotated[Device, "auto takes a GPU when there is one."] = "auto"
     precision: Annotated[Precision, "Naming one recomputes rows made with the other."] = "auto"
     pixels: Annotated[bool, "Keep each image at 224 px."] = True
-    code: Annotated[tuple[str, ...], "FILE.py:NAME of a backbone that a stored model needs."] = ()
+    code: Annotated[
+        tuple[str, ...], "FILE.py:NAME of a step or backbone that a stored model needs."
+    ] = ()
 
     def __post_init__(self) -> None:
         for name, kind in (("engine", EngineKind), ("device", Device), ("precision", Precision)):

@@ -1,7 +1,7 @@
 """The Python API: every verb of the CLI, on one store."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -20,22 +20,29 @@ from cxrflow.evaluation import ablate
 from cxrflow.evaluation.ablate import Ablation
 from cxrflow.evaluation.evaluate import evaluate
 from cxrflow.evaluation.records import Evaluation, TrainResult
+from cxrflow.exchange import importing
+from cxrflow.exchange.importing import Imported
+from cxrflow.exchange.selection import select
+from cxrflow.graph.builtin import KEPT_SIZE
+from cxrflow.graph.compute import compute_all
 from cxrflow.graph.job import Job, running
 from cxrflow.graph.stage import WorkerCache
 from cxrflow.graph.step import Step
+from cxrflow.graph.user.definition import UserStep
 from cxrflow.imaging.formats import PREPROCESSING_VERSION
 from cxrflow.locations import Location, absolute, is_file, local_copy, write_bytes
-from cxrflow.models import bundle, extract, score
+from cxrflow.models import bundle, extract, score, steps
 from cxrflow.models.bundle import Moved
 from cxrflow.models.extract import ExtractResult
 from cxrflow.models.model import Model, find_model, stored_models
 from cxrflow.models.publishing import ThresholdResult, set_threshold
 from cxrflow.models.recipes.loading import builtin_recipes, load_recipe, recipe_file
 from cxrflow.models.score import ScoreResult
+from cxrflow.models.steps import ComputeResult
 from cxrflow.models.training import train
 from cxrflow.models.training.resolved import Request, bind
 from cxrflow.models.training.train import Trained
-from cxrflow.nets.backbone import Backbone, load_backbone
+from cxrflow.nets.backbone import Backbone
 from cxrflow.options import (
     AUDIT,
     EXECUTION,
@@ -46,15 +53,17 @@ from cxrflow.options import (
     Execution,
     Precision,
     Reporting,
+    SplitConfig,
     accepts,
     given_for,
     keywords,
     label_options_of,
     listed,
     reporting_of,
+    split_config_of,
 )
 from cxrflow.progress import Progress
-from cxrflow.store.catalogue import read_features
+from cxrflow.store.catalogue import check_name, find_table, read_features
 from cxrflow.store.directory import Store
 from cxrflow.store.models import check_model_name
 from cxrflow.store.runs import recorded
@@ -67,7 +76,10 @@ from cxrflow.upkeep.repair import repair as repair_store
 from cxrflow.upkeep.verify import Verdict, verify
 
 if TYPE_CHECKING:
+    from lancedb.table import Table
+
     from cxrflow.commands.submit import Submitted
+    from cxrflow.exchange.torch_dataset import TorchDataset
     from cxrflow.explain.explanation import Explanation
     from cxrflow.explain.similar import Neighbour
 
@@ -132,19 +144,39 @@ class Workspace:
         **options: Any,
     ) -> ExtractResult:
         """Store each backbone's pooled features for a source, or for an ingested dataset."""
-        images: Source | str
-        if source is not None and dataset is None:
-            images = Source.find(source)
-        elif dataset is not None and source is None:
-            require_dataset(self.store, dataset)
-            images = dataset
-        else:
-            raise CxrflowError("Give either a SOURCE or the --dataset of one that was ingested.")
+        images = self._images(source, dataset)
         backbones: list[Any] = listed(backbone)
         names = [getattr(given, "name", given) for given in backbones]
         given = {"source": source, "dataset": dataset, "backbone": names}
         with self._job("extract", options, given | {"size": size, "where": where}) as job:
             return extract.extract(job, images, backbones, size, where)
+
+    @accepts(EXECUTION)
+    def compute(
+        self,
+        step: UserStep | str,
+        source: Location | None = None,
+        *,
+        dataset: str | None = None,
+        where: str | None = None,
+        **options: Any,
+    ) -> ComputeResult:
+        """Run a step, or ``FILE.py:NAME``, on a source, a dataset, or else every stored image."""
+        chosen, images = steps.given_step(step), None
+        if source is None and dataset is None:
+            self.store.require()
+        else:
+            images = self._images(source, dataset)
+        given = {"step": chosen.name, "source": source, "dataset": dataset, "where": where}
+        with self._job("compute", options, given) as job:
+            return steps.compute_step(job, chosen, images, where)
+
+    def import_features(self, name: str, file: Any, *, column: str | None = None) -> Imported:
+        """Add vectors by ``image_id`` or ``path``, from Parquet, .npz, a table or a dict."""
+        check_name(name)
+        self.store.require()
+        with self._job("import-features", {}, {"name": name, "column": column}) as job:
+            return importing.import_features(job, name, file, column)
 
     @accepts(TRAINING, AUDIT, EXECUTION)
     def train(self, dataset: str, **options: Any) -> TrainResult:
@@ -211,7 +243,7 @@ class Workspace:
         """Draw a class's heat map, and list the training images that support the prediction."""
         from cxrflow.explain.explanation import explain
 
-        _load_code(code)
+        steps.load_code(code)
         return explain(self.model(model, device=device), image, label, out)
 
     def similar(
@@ -227,7 +259,7 @@ class Workspace:
         """The stored images nearest to an id or a file; ``where`` filters on labels and images."""
         from cxrflow.explain.similar import similar
 
-        _load_code(code)
+        steps.load_code(code)
         inline = Execution("inline", device)
         return similar(self.store, image, features=features, k=k, where=where, execution=inline)
 
@@ -265,6 +297,33 @@ class Workspace:
         """float32 (len(ids), length) from a feature set, in the order of ``ids``."""
         self.store.require()
         return read_features(self.store, name, listed(ids))
+
+    def table(self, name: str) -> "Table":
+        """The LanceDB table of a feature set or a step, to read and to search."""
+        return self.store.in_lancedb(find_table(self.store, name))
+
+    @accepts(keywords(SplitConfig, "where", "findings", "uncertain", "blank"), EXECUTION)
+    def torch_dataset(
+        self,
+        dataset: str,
+        *,
+        columns: str | Sequence[str] = ("pixels", "findings"),
+        size: int = KEPT_SIZE,
+        transform: Callable[[dict[str, Any]], Any] | None = None,
+        **options: Any,
+    ) -> "TorchDataset":
+        """For a DataLoader: ``pixels``, feature sets, ``STEP.COLUMN``, ``findings``, ``label``."""
+        from cxrflow.exchange.torch_dataset import TorchDataset
+
+        def compute(files: pa.Table, lacking: list[Step]) -> None:
+            with self._job("extract", options, {"dataset": dataset, "columns": columns}) as job:
+                compute_all(job, files, lacking, "Computing")
+
+        require_dataset(self.store, dataset)
+        self._finish_erasure()
+        protocol = split_config_of(options)
+        chosen = select(self.store, dataset, listed(columns), size, protocol, compute)
+        return TorchDataset(chosen, transform)
 
     def model(self, name: str, *, device: Device = "auto", precision: Precision = "auto") -> Model:
         """``NAME@N``, or what was last trained under ``NAME``, for predictions in this process."""
@@ -317,14 +376,17 @@ class Workspace:
         *,
         model: str | Sequence[str] = (),
         features: str | Sequence[str] = (),
+        step: str | Sequence[str] = (),
         pixels: bool = False,
         unused: bool = False,
     ) -> Cleaned:
-        """Delete model versions, extracted features, cached pixels, or all that nothing uses."""
+        """Delete model versions, features, steps, cached pixels, or all that nothing uses."""
         given = {"model": model, "features": features, "pixels": pixels, "unused": unused}
-        with self._upkeep("remove", given, exclusive=True):
+        with self._upkeep("remove", given | {"step": step}, exclusive=True):
+            names: list[str] = listed(features)
+            names += listed(step)
             before = self.store.size()
-            removed = cleanup.remove(self.store, listed(model), listed(features), pixels, unused)
+            removed = cleanup.remove(self.store, listed(model), names, pixels, unused)
             finish_erasure(self.store)
             return Cleaned(before, self.store.size(), removed)
 
@@ -359,6 +421,14 @@ class Workspace:
                 model, threshold_error = bundle.import_model(job, path, index, name)
                 return Moved(model.name, str(file), threshold_error)
 
+    def _images(self, source: Location | None, dataset: str | None) -> Source | str:
+        if source is not None and dataset is None:
+            return Source.find(source)
+        if dataset is None or source is not None:
+            raise CxrflowError("Give either a SOURCE or the --dataset of one that was ingested.")
+        require_dataset(self.store, dataset)
+        return dataset
+
     def _tested(self, job: Job, trained: Trained, options: Mapping[str, Any]) -> TrainResult:
         model = find_model(self.store, trained.model)
         [found] = evaluate(job, [model], None, Reporting(audit=reporting_of(options).audit))
@@ -378,7 +448,7 @@ class Workspace:
         self, command: str, options: Mapping[str, Any], given: Mapping[str, Any]
     ) -> AbstractContextManager[Job]:
         arguments = {k: v for k, v in {**given, **options}.items() if v is not None}
-        _load_code(options.get("code") or ())
+        steps.load_code(options.get("code") or ())
         self._finish_erasure()
         return self._running(Execution(**given_for(Execution, options)), command, arguments)
 
@@ -390,8 +460,8 @@ class Workspace:
 
     def _steps_in_use(self) -> list[list[Step]]:
         models = [model.manifest for model in stored_models(self.store)]
-        steps = [m.stored_steps() for m in models if m.preprocessing == PREPROCESSING_VERSION]
-        return steps + [[step] for step in extract.extracted_steps(self.store).values()]
+        scoring = [m.stored_steps() for m in models if m.preprocessing == PREPROCESSING_VERSION]
+        return scoring + [[step] for step in extract.extracted_steps(self.store).values()]
 
     def _finish_erasure(self) -> None:
         """No job may use images that an interrupted ``forget`` has yet to erase."""
@@ -400,9 +470,3 @@ class Workspace:
                 run["error"] = None
                 self._progress.note("Finishing an interrupted `forget`")
                 finish_erasure(self.store)
-
-
-def _load_code(texts: str | Sequence[str]) -> None:
-    """This runs files, so it takes only what the caller gave, and never a store's text."""
-    for text in listed(texts):
-        load_backbone(text)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import BadParameter, Exit, Option, confirm
 
 import cxrflow
-from cxrflow.cli import ingested, listings, summaries
+from cxrflow.cli import computed, ingested, listings, summaries
 from cxrflow.cli.printing import Output, printable
 from cxrflow.commands.parsing import WrongUsage, build_app
 from cxrflow.errors import CxrflowError
@@ -18,6 +18,8 @@ _PRINTERS: dict[str, Callable[[Output, Any], None]] = {
     "run": summaries.train,
     "ingest": ingested.ingest,
     "extract": summaries.extract,
+    "compute": computed.step,
+    "import-features": computed.features,
     "train": summaries.train,
     "score": summaries.score,
     "evaluate": summaries.evaluate,
@@ -44,7 +46,8 @@ def _run(command: str, keywords: dict[str, Any]) -> None:
     if command == "submit":
         _submit(out, **keywords)
         return
-    verb = getattr(cxrflow.open(out.store), "import_" if command == "import" else command)
+    name = "import_" if command == "import" else command.replace("-", "_")
+    verb = getattr(cxrflow.open(out.store), name)
     variadic = keywords.pop("models", None) or keywords.pop("images", ())
     if command == "forget" and not keywords["yes"]:
         summaries.erasure(replace(out, stream=sys.stderr), verb(*variadic, **keywords))

@@ -43,6 +43,7 @@ def status(out: Output, found: dict[str, Any]) -> None:
     out.line(f"Store {found['store']}")
     _section(out, "Datasets", found["datasets"])
     _section(out, "Features", found["feature_sets"])
+    _section(out, "Steps", found["steps"])
     _section(
         out, "Models", [_model_row(model, names.get(model["model"])) for model in found["models"]]
     )

@@ -40,12 +40,12 @@ def train(out: Output, result: "TrainResult") -> None:
 
 
 def extract(out: Output, result: "ExtractResult") -> None:
-    _counts(out, f"Features {', '.join(result.feature_sets)}", result)
-    out.next("query", f"from {next(iter(result.feature_sets.values()))} limit 5")
+    counts(out, f"Features {', '.join(result.feature_sets)}", result)
+    out.next("query", f'from "{next(iter(result.feature_sets))}" limit 5')
 
 
 def score(out: Output, result: "ScoreResult") -> None:
-    _counts(out, f"Scored with {result.model}", result)
+    counts(out, f"Scored with {result.model}", result)
     if result.per != "image":
         out.line(f"Pooled by {result.per}: {plural(result.units, 'prediction')}.")
     out.table(["label", _UNITS[result.per]], result.labels.items())
@@ -154,12 +154,12 @@ def _reasons(left_out: dict[str, int]) -> str:
     return "; ".join(f"{count:,} {reason}" for reason, count in left_out.items())
 
 
-def _counts(out: Output, title: str, counts: "Counts") -> None:
+def counts(out: Output, title: str, found: "Counts") -> None:
     out.line(
-        f"{title}: {counts.computed:,} computed, {counts.cached:,} cached, "
-        f"{counts.refused:,} refused, {counts.skipped:,} skipped."
+        f"{title}: {found.computed:,} computed, {found.cached:,} cached, "
+        f"{found.refused:,} refused, {found.skipped:,} skipped."
     )
-    ingested.refusals(out, counts.refusals)
+    ingested.refusals(out, found.refusals)
 
 
 def _model(out: Output, result: "TrainResult") -> None:

@@ -105,6 +105,20 @@ _JOBS = {
         *_WHERE,
         *_EXECUTION,
     ),
+    "compute": _command(
+        "Run your own step, and store its columns under its name.",
+        _argument("step", "A function or class marked @cxrflow.step.", metavar="FILE.py:NAME"),
+        _argument("source", "A folder or a file; by default, all stored images.", default=None),
+        _flag("dataset", "An ingested dataset, in place of SOURCE."),
+        *_WHERE,
+        *_EXECUTION,
+    ),
+    "import-features": _command(
+        "Add vectors that were made elsewhere to a feature set.",
+        _argument("name", "The feature set."),
+        _argument("file", "Parquet or .npz, with a column image_id or path, and one of vectors."),
+        _flag("column", "The column of vectors, where there are several."),
+    ),
     "train": _command(
         "Train and test a model on an ingested dataset.",
         _flag("dataset", "An ingested dataset.", default=_REQUIRED),
@@ -198,9 +212,10 @@ _UPKEEP = {
         _switch("purge", "Also free the last hour's versions. Runs beside no other job."),
     ),
     "remove": _command(
-        "Delete models, features or caches.",
+        "Delete models, features, steps or caches.",
         _flag("model", "A version, as NAME@N. Repeatable.", list[str]),
-        _flag("features", "A backbone's features. Repeatable.", list[str]),
+        _flag("features", "Extracted or imported features. Repeatable.", list[str]),
+        _flag("step", "A step's columns. Repeatable.", list[str]),
         _switch("pixels", "Cached pixels and feature maps."),
         _switch("unused", "Tables, weights, checkpoints and images that nothing uses."),
     ),

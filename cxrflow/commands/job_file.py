@@ -19,7 +19,9 @@ class JobFile(BaseModel):
     )
 
     description: str = ""
-    command: Literal["run", "ingest", "extract", "train", "score", "evaluate", "verify", "compact"]
+    command: Literal[
+        "run", "ingest", "extract", "compute", "train", "score", "evaluate", "verify", "compact"
+    ]
     arguments: list[str] = []
     """What follows the command without a flag, such as its SOURCE."""
     options: dict[Flag, bool | int | float | str | list[str]] = {}

@@ -14,11 +14,12 @@ from typing import Any
 
 from cxrflow.commands.job_file import load_job_file
 from cxrflow.commands.parsing import WrongUsage, parse
+from cxrflow.commands.shipping import ship_code
 from cxrflow.engine.cluster.jobs import JobServer
 from cxrflow.errors import CxrflowError
 from cxrflow.locations import Location, absolute, is_remote
 from cxrflow.models.recipes.loading import builtin_recipes, load_recipe, recipe_file
-from cxrflow.nets.backbone import backbone_path
+from cxrflow.nets.backbone import backbone_path, names_code
 from cxrflow.options import ModelOptions, listed
 
 _PACKAGE = Path(__file__).parents[1]
@@ -70,6 +71,7 @@ def submit(
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         words = _with_recipe(words, given, base, folder)
+        words = _with_code(words, given, base, folder)
         server = JobServer(address)
         shutil.copytree(
             _PACKAGE, folder / "cxrflow", ignore=shutil.ignore_patterns("__pycache__", ".*")
@@ -116,7 +118,7 @@ def _check(words: Sequence[str], given: Mapping[str, Any]) -> None:
             _require_shared(name.replace("_", " "), location)
     if given.get("layout", "").lower().endswith(".toml"):
         _require_shared("layout", given["layout"])
-    for backbone in (*given.get("backbone", ()), *given.get("code", ())):
+    for backbone in given.get("backbone", ()):
         if path := backbone_path(backbone):
             _require_shared("backbone", path)
         elif "=" in backbone:
@@ -131,6 +133,22 @@ def _require_shared(what: str, location: str) -> None:
         )
 
 
+def _with_code(words: list[str], given: Mapping[str, Any], base: Path, folder: Path) -> list[str]:
+    """Copy the file of a step, and of each ``--code``, to ``folder``. The words name the copies."""
+    swaps: dict[str, str] = {}
+    texts = [given["step"]] if words[0] == "compute" else []
+    for number, text in enumerate([*texts, *given.get("code", ())]):
+        if not names_code(text):
+            raise WrongUsage(f"Expected FILE.py:NAME, not {text!r}.")
+        file = Path(text.rpartition(":")[0]).expanduser()
+        # An absolute --code stays where it is, since a module often reads weights beside its file.
+        if not file.is_absolute() or (text in texts and file.exists()):
+            ship_code(base / file, folder / f"code{number}")
+            copy = f"code{number}/{Path(text).name}"
+            swaps |= {text: copy, f"--code={text}": f"--code={copy}"}
+    return [swaps.get(word, word) for word in words]
+
+
 def _with_recipe(words: list[str], given: Mapping[str, Any], base: Path, folder: Path) -> list[str]:
     """Check the recipe. A local file is copied to ``folder``, and the words then name the copy."""
     if "recipe" not in given and "set" not in given:
@@ -142,17 +160,24 @@ def _with_recipe(words: list[str], given: Mapping[str, Any], base: Path, folder:
         return words  # It may be on the cluster.
     else:
         original = recipe_file(base / recipe)
-        load_recipe(original, overrides)
+        steps = map(str, load_recipe(original, overrides).steps.values())
         file = folder / "recipe" / original.name
         file.parent.mkdir()
         shutil.copyfile(original, file)
+        for code in (Path(step.rpartition(":")[0]) for step in steps if names_code(step)):
+            if code.is_relative_to(home := original.parent.absolute()) and ".." not in code.parts:
+                ship_code(code, file.parent / code.parent.relative_to(home))
         copy = f"recipe/{file.name}"
         swaps = {recipe: copy, f"--recipe={recipe}": f"--recipe={copy}"}
         words = [
             swaps.get(word, word) if before == "--recipe" or word.startswith("--recipe=") else word
             for before, word in zip(["", *words], words, strict=False)
         ]
-    for network in load_recipe(file, overrides).networks.values():
+    sent = load_recipe(file, overrides)
+    for step in filter(names_code, map(str, sent.steps.values())):
+        if not (step.startswith(f"{folder}/") and Path(step.rpartition(":")[0]).is_file()):
+            _require_shared("step", step.removeprefix(f"{file.parent}/"))
+    for network in sent.networks.values():
         if network.weights is not None:
             _require_shared("weights", network.weights.removeprefix(f"{file.parent}/"))
         if path := backbone_path(str(network.backbone)):

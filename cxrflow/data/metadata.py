@@ -15,6 +15,7 @@ from cxrflow.data.patients import known_patient
 from cxrflow.data.spelling import squeeze
 from cxrflow.errors import CxrflowError
 from cxrflow.imaging.formats import TAGS
+from cxrflow.store import catalogue
 from cxrflow.store import datasets as stored
 from cxrflow.store.directory import Store
 
@@ -77,16 +78,38 @@ class ImageMetadata:
         return {name: cells for name, cells in fields.items() if any(c is not None for c in cells)}
 
     def columns(self, names: Sequence[str], ids: Sequence[str]) -> dict[str, list[Any]]:
-        """The fields with these names, whatever their case or punctuation."""
+        """The fields or steps' columns with these names, whatever their case or punctuation."""
         fields = self.fields(ids) if names else {}
         known = {squeeze(name): name for name in fields}
         for name in names:
+            if squeeze(name) not in known and (cells := self._of_step(name, ids)) is not None:
+                fields[name], known[squeeze(name)] = cells, name
             if squeeze(name) not in known:
                 raise CxrflowError(
                     f"--by {name}: these images have no such column. "
                     f"Use one of {', '.join(fields)}."
                 )
         return {known[squeeze(name)]: fields[known[squeeze(name)]] for name in names}
+
+    def _of_step(self, name: str, ids: Sequence[str]) -> list[Any] | None:
+        """The cells of ``COLUMN`` or ``STEP.COLUMN``, null where the step has no value."""
+        found = [
+            (step, column)
+            for step, row in catalogue.named_steps(self.store).items()
+            for column in row["columns"]
+            if squeeze(name) in (squeeze(column), squeeze(f"{step}.{column}"))
+        ]
+        if len(found) > 1:
+            choices = " or ".join(map(".".join, found))
+            raise CxrflowError(f"--by {name}: several steps have this column. Write {choices}.")
+        for step, column in found:
+            table = self.store.stored_table(catalogue.find_table(self.store, step))
+            assert table is not None
+            [cells] = table.find(ids, [column])
+            if pa.types.is_nested(cells.type) or pa.types.is_fixed_size_binary(cells.type):
+                raise CxrflowError(f"--by {name}: this column holds arrays, not numbers or text.")
+            return list(cells.to_pylist())
+        return None
 
 
 def _merged_row(rows: Sequence[dict[str, str | None]]) -> dict[str, str | None]:

@@ -111,7 +111,8 @@ def _passes(
 
     shared: dict[str, dict[tuple[Tap, int], list[str]]] = defaultdict(lambda: defaultdict(list))
     for name, member in manifest.recipe.members.items():
-        shared[manifest.fitted[name].weights][member.features, manifest.fitted[name].size] += [name]
+        if (fitted := manifest.fitted[name]).sees_image:
+            shared[fitted.weights][member.features, fitted.size] += [name]
 
     def loaded(name: str) -> _Loaded:
         member, how = manifest.recipe.members[name], (worker, manifest.fitted[name], manifest.task)

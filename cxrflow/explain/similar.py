@@ -8,6 +8,7 @@ import pyarrow as pa
 from cxrflow.errors import CxrflowError
 from cxrflow.explain.handle import ImageHandle, stored_paths
 from cxrflow.graph.step import Step
+from cxrflow.graph.user.records import named_record
 from cxrflow.locations import Location
 from cxrflow.models.extract import extracted_steps
 from cxrflow.models.model import find_model, stored_models
@@ -110,6 +111,8 @@ def _vector(handle: ImageHandle, chosen: _FeatureSet, execution: Execution) -> n
 
 
 def _step(store: Store, chosen: _FeatureSet) -> Step:
+    if (record := named_record(store, chosen.name)) is not None:
+        return record.vectors()
     model, _, member = chosen.name.rpartition("/")
     extracted = extracted_steps(store).get(chosen.name)
     return extracted or find_model(store, model).manifest.vectors(member)

@@ -9,6 +9,7 @@ import pyarrow as pa
 from cxrflow.graph.step import Compute, FileStep, Step, Worker
 from cxrflow.hashing import fingerprint
 from cxrflow.imaging.formats import DECODER_VERSION, PREPROCESSING_VERSION, SIGNATURE_BYTES
+from cxrflow.imaging.isolated import FULL_SIZE
 from cxrflow.nets.named_code import NAMED_CODE, NamedCode
 from cxrflow.nets.specs import Tap
 from cxrflow.store import step_tables
@@ -44,6 +45,34 @@ def pixels(size: int = KEPT_SIZE) -> Step:
 
 def _load_pixels(size: int, worker: Worker) -> Compute:
     return lambda ids, inputs: {"pixels": np.stack([image.pixels[size] for image in inputs[0]])}
+
+
+def _load_originals(worker: Worker) -> Compute:
+    def compute(ids: list[str], inputs: list[Any]) -> dict[str, Any]:
+        images = [image.pixels[FULL_SIZE] for image in inputs[0]]
+        return {"pixels": [p.tobytes() for p in images], "height": [len(p) for p in images]}
+
+    return compute
+
+
+def original_pixels(rows: pa.Table) -> list[np.ndarray]:
+    """uint8 (height, width) for each row of ``ORIGINALS``."""
+    return [
+        np.frombuffer(pixels.as_buffer(), np.uint8).reshape(height.as_py(), -1).copy()
+        for pixels, height in zip(rows["pixels"], rows["height"], strict=True)
+    ]
+
+
+_ORIGINALS = step_tables.originals(fingerprint("originals", PREPROCESSING_VERSION))
+ORIGINALS = FileStep(_ORIGINALS, None, (), _load_originals, FULL_SIZE, stored=False)
+
+
+def _load_paths(worker: Worker) -> Compute:
+    return lambda ids, inputs: {}
+
+
+PATHS = Step(step_tables.PATHS, None, (), _load_paths, stored=False)
+"""A file of each image. The stage has these rows from its batch."""
 
 
 def features_key(weights: str, tap: Tap, source: Step) -> str:

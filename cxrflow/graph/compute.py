@@ -5,7 +5,8 @@
 
 import errno
 import os
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,15 +23,17 @@ from cxrflow.graph.job import Job
 from cxrflow.graph.planning import Pending, find_pending, plan_batches
 from cxrflow.graph.sink import Sink, replaces
 from cxrflow.graph.stage import OUTCOMES, StagePlan, errors_in, single_threaded
-from cxrflow.graph.step import Step
+from cxrflow.graph.step import Step, in_order
 from cxrflow.hardware import usable_cores
 from cxrflow.locations import is_file, is_remote
 from cxrflow.options import Execution
 from cxrflow.store import outdated
 from cxrflow.store.directory import Store
+from cxrflow.store.step_tables import is_users
 
 RAY_WORTH_PASSES = 20_000
 """Network passes from which Ray's start-up is a small share of a job."""
+_DRY_RUN_IMAGES = 8
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ def compute(job: Job, files: pa.Table, wanted: Sequence[Step], title: str) -> Wo
     decoder may have misread are decoded again first, and if their pixels change, all models get
     new rows for them. Where such a file cannot be read, its stored rows serve.
     """
+    if any(step.errors for step in wanted):
+        files = files.sort_by("image_id")  # So the first failures are those of a fair sample.
     ids = files["image_id"]
     known = outdated.verdicts(job.store, ids)
     older, served = files.filter(known["outdated"]), []
@@ -83,11 +88,33 @@ def compute_all(job: Job, files: pa.Table, wanted: Sequence[Step], title: str) -
     """``compute`` for work that cannot go on without any of its images."""
     if refused := compute(job, files, wanted, title).refused:
         image, cause = next(iter(refused.items()))
+        example = f"such as {files['path'][files['image_id'].index(image).as_py()]} ({cause})"
+        if any(is_users(step.name) for step in in_order(wanted)):
+            raise CxrflowError(
+                f"A step or an imported feature set has no row for {len(refused):,} of the images, "
+                f"{example}. Fix that, or leave them out with --where."
+            )
         raise CxrflowError(
-            f"{len(refused):,} of the dataset's files can no longer be read, such as "
-            f"{files['path'][files['image_id'].index(image).as_py()]} ({cause}). "
+            f"{len(refused):,} of the dataset's files can no longer be read, {example}. "
             "Repeat the command once they can be, or run `cxrflow ingest` on their source again."
         )
+
+
+def dry_run(job: Job, files: pa.Table, step: Step) -> Iterator[dict[str, str]]:
+    """Compute a step here, a few images at a time, and store nothing. Yields their errors by id."""
+    execution = job.execution.here()
+    for start in range(0, len(files), _DRY_RUN_IMAGES):
+        some = files.slice(start, _DRY_RUN_IMAGES)
+        known = outdated.verdicts(job.store, some["image_id"])
+        pending, errors = _pending(job, some, [step], known, defaultdict(lambda: "outdated pixels"))
+        if pending:
+            steps = tuple(pending)
+            plan = StagePlan(job.store, execution, steps, frozenset(), cache=job.cache)
+            with single_threaded(steps):
+                stage = plan(Slot(gpu=execution.device != "cpu", cores=usable_cores()))
+                for batch in plan_batches(some, pending):
+                    errors |= errors_in(stage(batch))
+        yield errors
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
+from cxrflow.graph.builtin import ORIGINALS
 from cxrflow.graph.step import Step, in_order
 from cxrflow.hardware import usable_cores
 
 BATCH_IMAGES = 16
 _BATCH_WITHOUT_PIXELS = 128
+_BATCH_AT_FULL_SIZE = 4
 _IMAGES_PER_LARGER_BATCH = 50_000
 
 Pending = dict[Step, np.ndarray]
@@ -51,6 +53,7 @@ def plan_batches(files: pa.Table, pending: Mapping[Step, np.ndarray]) -> list[pa
         work = work.append_column("steps", names)
         heavy = any(step.is_network or step.reads_file for step in lacking)
         size = _batch_size(len(work)) if heavy else _BATCH_WITHOUT_PIXELS
+        size = min(size, _BATCH_AT_FULL_SIZE) if ORIGINALS in lacking else size
         batches += [work.slice(start, size) for start in range(0, len(work), size)]
     return batches
 

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from cxrflow import locations
 from cxrflow.engine.contract import Slot, Stage
 from cxrflow.errors import CxrflowError
-from cxrflow.graph.builtin import IMAGES, VERSIONS
+from cxrflow.graph.builtin import IMAGES, PATHS, VERSIONS
 from cxrflow.graph.step import Compute, FileStep, Step, Worker
 from cxrflow.hardware import keep_freed_memory
 from cxrflow.imaging.isolated import Decoders
@@ -118,10 +118,20 @@ class _Stage:
         decoded, errors, refusals = self._decode(batch, sizes) if sizes else ({}, {}, [])
         readable = [image for image in ids if image not in errors]
         rows: dict[Step, pa.Table] = {}
+        out: dict[str, pa.Table] = {}
         for step in pending if readable else ():
-            rows[step] = self._compute(step, readable, rows, decoded, errors)
+            if step == PATHS:
+                rows[step] = batch.filter([image not in errors for image in ids])
+                continue
+            tracebacks: dict[str, str] = {}
+            rows[step] = self._compute(step, readable, rows, decoded, errors, tracebacks)
+            if step in self.kept:
+                out[step.name] = rows[step]
+            if step in self.kept and step.errors and len(rows[step]) < len(readable):
+                failed = sorted({*readable} - {*rows[step]["image_id"].to_pylist()})
+                columns = [failed, [*map(errors.get, failed)], [*map(tracebacks.get, failed)]]
+                out[step.errors.name] = pa.table(columns, schema=step.errors.schema)
 
-        out = {step.name: rows[step] for step in pending if step in self.kept and step in rows}
         if refusals and IMAGES in pending:
             refused = pa.Table.from_pylist(refusals, IMAGES.table.schema)
             out[IMAGES.name] = pa.concat_tables([out.get(IMAGES.name, refused[:0]), refused])
@@ -155,6 +165,7 @@ class _Stage:
         rows: dict[Step, pa.Table],
         decoded: Mapping[str, Any],
         errors: dict[str, str],
+        tracebacks: dict[str, str],
     ) -> pa.Table:
         """The step's rows for the images that have all its inputs. Its errors join ``errors``."""
         for source in step.inputs:
@@ -172,13 +183,16 @@ class _Stage:
 
         columns = {**self.loaded[step](ids, values), "image_id": ids}
         if "precision" in schema.names:
+            passes = [table for table in given if "precision" in table.column_names]
             own = [self.worker.precision] * len(ids)
-            columns["precision"] = own if step.is_network else _inherited(given)
+            columns["precision"] = own if step.is_network or not passes else _inherited(passes)
         table = pa.table([to_column(columns[f.name], f.type) for f in schema], schema=schema)
         if "error" not in columns:
             return table
         failed = to_column(columns["error"], pa.string())
         errors |= {i: e for i, e in zip(ids, failed.to_pylist(), strict=True) if e is not None}
+        if "traceback" in columns:
+            tracebacks |= zip(ids, columns["traceback"].to_pylist(), strict=True)
         return table.filter(failed.is_null()) if failed.null_count < len(ids) else table
 
     def _stored(self, step: Step, ids: list[str]) -> pa.Table:

@@ -46,6 +46,8 @@ class Step:
     """False for a step that is cheaper to compute than to read."""
     uses_torch: bool = False
     is_network: bool = False
+    errors: TableSpec | None = None
+    """Where its errors are kept, with its column ``traceback`` if it gives one."""
     reads_file: ClassVar = False
 
     @property
@@ -71,7 +73,7 @@ class FileStep(Step):
     """A step whose one input is the decoded files, so that all such steps share one decode."""
 
     size: int
-    """The side of the pixels that it needs."""
+    """The side of the pixels that it needs, or ``FULL_SIZE``."""
     reads_file: ClassVar = True
 
 

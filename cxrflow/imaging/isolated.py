@@ -22,6 +22,9 @@ from cxrflow.errors import CxrflowError
 from cxrflow.hashing import content_hash
 from cxrflow.imaging.refusals import OUT_OF_MEMORY, RefusedImage
 
+FULL_SIZE = 0
+"""In place of a side: the image at its own height and width."""
+
 _SECONDS_PER_FILE = 300
 _SERVE = "import sys; from cxrflow.imaging.isolated import _serve; _serve(int(sys.argv[1]))"
 
@@ -113,12 +116,12 @@ class _Process:
         if not self._pipe.poll(_SECONDS_PER_FILE):
             raise TimeoutError
         reply, pictures = _receive(self._pipe)
-        ends = np.cumsum(np.square(sides))
-        return reply, {
-            side: np.frombuffer(pictures, np.uint8, side**2, end - side**2).reshape(side, side)
-            for side, end in zip(sides, ends, strict=True)
-            if pictures
-        }
+        pixels, start = {}, 0
+        for side in sides if pictures else ():
+            height, width = (reply["height"], reply["width"]) if side == FULL_SIZE else (side, side)
+            pixels[side] = np.ndarray((height, width), np.uint8, pictures, start)
+            start += height * width
+        return reply, pixels
 
 
 def _send(pipe: Connection, header: dict[str, Any], *payload: bytes) -> None:
@@ -152,7 +155,10 @@ def _serve(descriptor: int) -> None:
             if content_hash(data) != request["image_id"]:
                 raise OSError("the file has changed since it was listed")
             image = decode(data)
-            resized = [resize(image.pixels, side).tobytes() for side in request["sides"]]
+            resized = [
+                (image.pixels if side == FULL_SIZE else resize(image.pixels, side)).tobytes()
+                for side in request["sides"]
+            ]
         except RefusedImage as error:
             _send(pipe, {"refused": str(error)})
         except ImportError as error:

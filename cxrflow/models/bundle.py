@@ -18,6 +18,7 @@ from cxrflow.models.publishing import publish
 from cxrflow.store import splits
 from cxrflow.store.erasure.rows import forgotten
 from cxrflow.store.models import check_model_name
+from cxrflow.store.step_tables import is_imported
 
 _FORMAT = 2
 _INDEX = ".json"
@@ -46,6 +47,12 @@ class Moved:
 
 
 def export_model(model: Model, file: locations.Location) -> Moved:
+    for source in (s for record in model.manifest.steps() for s in record.lineage()):
+        if is_imported(source.step().name):
+            raise CxrflowError(
+                f"{model.name} needs the imported features {source.name}, which only this store "
+                "has. To export a model, compute its features with a backbone or a step."
+            )
     store, place, fit = model.store, locations.check_writable(file), model.saved_fit.rows
     index = _Index(
         format=_FORMAT,

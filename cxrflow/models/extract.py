@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cxrflow.data import datasets
-from cxrflow.data.conditions import meeting_among
+from cxrflow.data.conditions import meeting_among, stored_files
 from cxrflow.data.images import ImageSet, among
 from cxrflow.data.sources.files import Source, identify
 from cxrflow.errors import CxrflowError
@@ -55,12 +54,7 @@ def extract(
         if chosen.setdefault(backbone.name, backbone) != backbone:
             raise CxrflowError(f"Two backbones are named {backbone.name}. Give each its own name.")
     wanted = {name: backbone.pooled(job.store) for name, backbone in chosen.items()}
-    if isinstance(images, Source):
-        files = identify(job, images)
-    else:
-        files = datasets.read_dataset(job.store, images)
-    if where is not None:
-        files = _meeting(job, files, where)
+    files = chosen_files(job, images, where)
     tables = {name: step.name for name, step in wanted.items()}
     rows = [vars(chosen[name]) | {"table_name": table} for name, table in tables.items()]
     catalogue.name_extracted(job.store, rows)
@@ -78,6 +72,12 @@ def _sized(job: Job, given: str | Backbone, size: int | None) -> StoredBackbone:
     if size is None or size == backbone.size:
         return backbone
     return replace(backbone, name=f"{backbone.name}-{size}px", size=size)
+
+
+def chosen_files(job: Job, images: Source | str | None, where: str | None) -> ImageSet:
+    """The files of a source, of a dataset, or else of the whole store, that meet a condition."""
+    files = identify(job, images) if isinstance(images, Source) else stored_files(job.store, images)
+    return files if where is None else _meeting(job, files, where)
 
 
 def _meeting(job: Job, files: ImageSet, where: str) -> ImageSet:

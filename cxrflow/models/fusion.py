@@ -53,7 +53,7 @@ class Fusion:
         if prevalence is None:
             return cls(task, weights, softmax)
         # A softmax that was trained without class weights has learned the prevalence already.
-        learned = [softmax and not recipe.fine_tuned[m.network].class_weights for m in members]
+        learned = [softmax and not recipe.fine_tuned[str(m.network)].class_weights for m in members]
         intercepts = (1 - np.average(learned, weights=weights)) * task.logits(np.array(prevalence))
         balance = Balance(tuple(prevalence), tuple(intercepts.tolist()))
         return cls(task, weights, softmax, balance=balance)

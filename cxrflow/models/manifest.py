@@ -8,10 +8,11 @@ from pydantic import BaseModel, ConfigDict, field_serializer, field_validator
 
 from cxrflow.errors import CxrflowError
 from cxrflow.graph.step import Step, in_order
+from cxrflow.graph.user.records import StepRecord
 from cxrflow.imaging.formats import PREPROCESSING_VERSION
 from cxrflow.models.fusion import Balance, Fusion, Points
 from cxrflow.models.parts import Fitted
-from cxrflow.models.recipes.spec import Recipe
+from cxrflow.models.recipes.spec import Recipe, without_unused_steps
 from cxrflow.options import SplitConfig
 from cxrflow.store.directory import Store
 from cxrflow.store.step_tables import is_cache
@@ -61,7 +62,12 @@ class Manifest(BaseModel):
     def _without_unused(self, value: Any, serialise: Any) -> Any:
         """An option that was added since format 1 stays out of a manifest that does not use it."""
         unused = {name: getattr(SplitConfig, name) for name in _LATER_OPTIONS}
-        return {k: v for k, v in serialise(value).items() if (k, v) not in unused.items()}
+        fields = without_unused_steps(serialise(value))
+        return {k: v for k, v in fields.items() if (k, v) not in unused.items()}
+
+    @field_serializer("fitted", mode="wrap")
+    def _without_unused_steps(self, value: Any, serialise: Any) -> Any:
+        return without_unused_steps(serialise(value))
 
     def save(self, store: Store) -> str:
         return store.artifacts.put(self.model_dump_json(indent=1).encode())
@@ -98,7 +104,7 @@ class Manifest(BaseModel):
 
     def stored_steps(self) -> list[Step]:
         """What scoring keeps."""
-        return [step for step in in_order([self.predictions()]) if not is_cache(step.name)]
+        return [s for s in in_order([self.predictions()]) if s.stored and not is_cache(s.name)]
 
     def fusion(self) -> Fusion:
         fitted = {key: getattr(self, key) for key in ("temperature", "balance", "operating_point")}
@@ -114,7 +120,12 @@ class Manifest(BaseModel):
 
     def artifacts(self) -> list[str]:
         parts = [(f.weights, f.codebook, f.head, f.atoms) for f in self.fitted.values()]
-        return sorted(set(filter(None, chain(*parts, [self.held_out, self.familiarity]))))
+        inputs = [record.weights() for record in self.steps()]
+        return sorted(set(filter(None, chain(*parts, *inputs, [self.held_out, self.familiarity]))))
+
+    def steps(self) -> list[StepRecord]:
+        """The users' steps and imported feature sets that its members take."""
+        return [fitted.step for fitted in self.fitted.values() if fitted.step is not None]
 
     def shareable(self) -> "Manifest":
         """Without the paths of local weights files, or a condition, which may name patients."""

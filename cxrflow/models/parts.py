@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
+from cxrflow.graph.user.records import StepRecord
 from cxrflow.tasks.task import Task
 
 
@@ -30,6 +31,13 @@ class Fitted:
     codebook: str | None = None
     head: str | None = None
     atoms: str | None = None
+    step: StepRecord | None = None
+    """What gives its network's pictures or, with no ``weights``, its features."""
+
+    @property
+    def sees_image(self) -> bool:
+        """Whether it has a network that takes the whole picture, and so has a heat map."""
+        return self.step is None
 
 
 class OutputLayer:

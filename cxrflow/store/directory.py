@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import lance
 
@@ -10,12 +10,15 @@ from cxrflow import locations
 from cxrflow.errors import CxrflowError
 from cxrflow.store.artifacts import Artifacts, Checkpoints, Intent
 from cxrflow.store.schemas import FIXED, FORMAT_VERSION
-from cxrflow.store.step_tables import step_table
+from cxrflow.store.step_tables import is_imported, step_table
 from cxrflow.store.tables.checksums import CHECKSUM
 from cxrflow.store.tables.lance_private import VERSIONS_FOLDER
 from cxrflow.store.tables.spec import TableSpec
 from cxrflow.store.tables.table import Table
 from cxrflow.store.tables.versions import open_dataset
+
+if TYPE_CHECKING:
+    import lancedb
 
 _CACHE_BYTES = 256 << 20
 
@@ -112,7 +115,18 @@ class Store:
         return self[FIXED.get(name) or step_table(name, **columns)]
 
     def step_table_names(self) -> list[str]:
-        return [name for name in self.table_names() if name not in FIXED]
+        """Those that derive from the pixels, as imported features do not."""
+        return [name for name in self.table_names() if name not in FIXED and not is_imported(name)]
+
+    def in_lancedb(self, name: str) -> "lancedb.table.Table":
+        import lancedb
+
+        options = None
+        if locations.is_remote(self.root):
+            from cxrflow.s3 import lance_options
+
+            options = lance_options()
+        return lancedb.connect(self.root, storage_options=options).open_table(name)
 
     def if_dropped(self, name: str) -> str | None:
         """As a table's spec has it, even if the table cannot be opened."""

@@ -85,6 +85,16 @@ FEATURE_SETS = table_spec(
     _texts("table_name", "weights") | {"size": _INT},
     artifacts="weights",
 )
+# Users' steps and imported feature sets, by name. `record` is JSON, and never code.
+STEPS = table_spec(
+    "steps",
+    _texts("name"),
+    _texts("table_name", "record")
+    | {"length": _INT, "columns": _TEXTS, "artifacts": _TEXTS}
+    | {"inputs": pa.list_(pa.struct(_texts("name", "table_name")))},
+    artifacts="artifacts",
+)
+OUTPUTS = table_spec("outputs", _texts("step"), _texts("outputs"))
 SPLITS = table_spec(
     "splits",
     {"split": _TEXT, **_FIT, "image_id": _TEXT},

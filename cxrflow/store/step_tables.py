@@ -13,6 +13,7 @@ __all__ = ["IMAGES"]
 STEP_TABLE = re.compile(r"\w+_[0-9a-f]{24}")
 
 _TEXT, _FLOATS = pa.string(), pa.list_(pa.float32())
+_COMPUTED = "the next job that needs them computes them again"
 
 
 def step_table(name: str, /, **columns: pa.DataType) -> TableSpec:
@@ -23,7 +24,7 @@ def step_table(name: str, /, **columns: pa.DataType) -> TableSpec:
         columns,
         index="image_id",
         references=(("image_id", IMAGES.name),),
-        if_dropped="the next job that needs them computes them again",
+        if_dropped="import them again" if is_imported(name) else _COMPUTED,
         of_step=True,
     )
 
@@ -31,6 +32,35 @@ def step_table(name: str, /, **columns: pa.DataType) -> TableSpec:
 def is_cache(name: str) -> bool:
     """Pixels and feature maps are large, and a model needs them only to compute new rows."""
     return name.startswith(("pixels", "maps_"))
+
+
+def is_imported(name: str) -> bool:
+    return name.startswith("imported_")
+
+
+def is_users(name: str) -> bool:
+    """Whether a user's step or import made the table."""
+    return name.startswith("step_") or is_imported(name)
+
+
+PATHS = step_table("paths", path=_TEXT)
+
+
+def of_user(fingerprint: str, /, **columns: pa.DataType) -> TableSpec:
+    return step_table(f"step_{fingerprint}", **columns)
+
+
+def errors_of(table: str) -> TableSpec:
+    """Apart from a step's rows, so that an image that failed is still pending."""
+    return step_table(f"errors_{table}", error=_TEXT, traceback=_TEXT)
+
+
+def imported(key: str, /, **columns: pa.DataType) -> TableSpec:
+    return step_table(f"imported_{key}", **columns)
+
+
+def originals(fingerprint: str) -> TableSpec:
+    return step_table(f"pixels_{fingerprint}", pixels=pa.large_binary(), height=pa.int64())
 
 
 def pixels(fingerprint: str, size: int) -> TableSpec:

@@ -67,6 +67,7 @@ def status(store: Store) -> dict[str, Any]:
         "format": FORMAT_VERSION,
         "datasets": rows(_DATASETS),
         "feature_sets": rows("from feature_sets order by name"),
+        "steps": rows("from steps order by name"),
         "models": found,
         "names": models.names(store),
         "runs": rows(_RUNS, _RECENT_RUNS),

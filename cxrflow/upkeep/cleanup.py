@@ -11,7 +11,7 @@ from cxrflow.models.publishing import successor
 from cxrflow.store import catalogue, models, weights
 from cxrflow.store.directory import Store
 from cxrflow.store.erasure.rows import drop_forgotten, drop_images, orphans
-from cxrflow.store.step_tables import is_cache
+from cxrflow.store.step_tables import is_cache, is_imported
 
 
 @dataclass(frozen=True)
@@ -53,18 +53,29 @@ def remove(
     An artifact goes after the rows that name it, so an interruption leaves only unused files.
     """
     if not (versions or features or pixels or unused):
-        raise CxrflowError("Say what to remove: --model, --features, --pixels or --unused.")
+        raise CxrflowError("Say what to remove: --model, --features, --step, --pixels or --unused.")
     for version in versions:
         if (exact := models.find_row(store, version)["model"]) != version:
             raise CxrflowError(f"Name the version to remove, such as {exact}.")
-    for name in set(features) - catalogue.extracted_sets(store).keys():
-        raise CxrflowError(
-            f"No backbone's features are stored under {name!r}; `cxrflow status` lists them. "
-            "A model's features go with `--model`."
-        )
+    named, used = (
+        catalogue.extracted_sets(store) | catalogue.named_steps(store),
+        catalogue.step_table_users(store),
+    )
+    for name in features:
+        if name not in named:
+            raise CxrflowError(
+                f"No backbone's features are stored under {name!r}, and no step or import; "
+                "`cxrflow status` lists them. A model's features go with `--model`."
+            )
+        table = named[name]["table_name"]
+        if is_imported(table) and (others := used.get(table, set()) - {*versions, *features}):
+            raise CxrflowError(
+                f"{', '.join(sorted(others))} would get no new vectors without {name}. "
+                "Remove them with it."
+            )
     tables = [
         name
-        for name, users in catalogue.step_table_users(store).items()
+        for name, users in used.items()
         if (users <= {*versions, *features} if users else pixels if is_cache(name) else unused)
     ]
     for name in tables:
@@ -77,7 +88,7 @@ def remove(
     def delete_rows() -> None:
         for version in versions:
             models.remove_row(store, version, successor(store, version))
-        catalogue.unname_extracted(store, features)
+        catalogue.unname(store, features)
         weights.drop_trainings(store, None if unused else [])
 
     making_room(store, delete_rows)

@@ -96,7 +96,7 @@ def _mend_artifacts(job: Job) -> None:
     for model in stored_models(store):  # An imported model brings its weights with it.
         recipe = model.manifest.recipe
         for name, member in recipe.members.items():
-            if (network := recipe.networks[member.network]).schedule is None:
+            if member.network and (network := recipe.networks[member.network]).schedule is None:
                 pretrained.setdefault(model.manifest.fitted[name].weights, str(network.backbone))
     for digest, backbone in pretrained.items():
         if store.artifacts.fault(digest):

@@ -14,7 +14,9 @@ COMMANDS = {name: given for panel in PANELS.values() for name, (_, given) in pan
 
 @pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"submit"}))
 def test_each_flag_is_a_keyword_of_the_verb_with_the_same_default(command):
-    verb = getattr(cxrflow.Workspace, command.replace("import", "import_"))
+    verb = getattr(
+        cxrflow.Workspace, "import_" if command == "import" else command.replace("-", "_")
+    )
     keywords = {p.name: p.default for p in inspect.signature(verb).parameters.values()}
     flags = {p.name: p.default for p in COMMANDS[command]}
     variadic = {"evaluate": {"model", "others", "models"}, "forget": {"images"}}.get(command, set())

@@ -1,7 +1,10 @@
 """Every built-in recipe in miniature, on one embedded Ray with two logical GPUs."""
 
+import os
+
 import numpy as np
 import pytest
+from PIL import Image
 
 import cxrflow
 from cxrflow.engine.cluster import embedded
@@ -38,3 +41,17 @@ def test_a_recipe_runs_on_ray_and_predicts_as_it_does_in_process(recipe, tmp_pat
     assert len(stored["path"]) == len(list(phantoms.rglob("*.png")))
     assert ws.status()["runs"][0]["engine"] == "ray"
     assert ws.verify().ok
+
+
+@pytest.mark.slow
+def test_a_users_class_runs_on_ray_as_it_does_in_process(ws, phantoms):
+    @cxrflow.step(size="full")
+    class Corner:
+        def __call__(self, images):
+            return {"level": [i[9, 9] for i in images], "process": [os.getpid()] * len(images)}
+
+    ws.compute(Corner, phantoms / "normal", engine="ray")
+    rows = ws.query("from Corner join files using (image_id)").to_pydict()
+    assert rows["level"] == [np.asarray(Image.open(path))[9, 9] for path in rows["path"]]
+    assert len(rows["path"]) == len(list((phantoms / "normal").iterdir()))
+    assert os.getpid() not in rows["process"]

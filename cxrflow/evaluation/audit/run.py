@@ -145,13 +145,17 @@ def _border_only(
     job: Job, model: Manifest, paths: pa.Table, sample: Sample, score: ModelScore
 ) -> Check:
     """The probe looks through the model's own first network, so it needs no other weights."""
-    weights, tap = model.fitted[model.lead].weights, Tap("statistics")
-    network = model.recipe.networks[model.recipe.members[model.lead].network]
+    networks = {name: m.network for name, m in model.recipe.members.items() if m.network}
+    if (first := next(iter(networks), None)) is None:
+        detail, advice = "The model has no network to probe with.", "Audit a recipe that has one."
+        return Check("border_only", "not_checked", None, detail, advice)
+    weights, tap = model.fitted[first].weights, Tap("statistics")
+    network = model.recipe.networks[networks[first]]
     side = _BORDER_SIDE * (2 if network.stem_kernel else 1)
     try:
         shape = feature_shape(job.store, weights, tap, side)
     except CxrflowError:  # Some backbones have no stages to tap, or take one size only.
-        tap, side = Tap(), model.fitted[model.lead].size
+        tap, side = Tap(), model.fitted[first].size
         shape = feature_shape(job.store, weights, tap, side)
     step = builtin.features(weights, tap, side, shape, border(side))
     compute_all(job, paths, [step], "Auditing")

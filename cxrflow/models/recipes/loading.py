@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from cxrflow.errors import CxrflowError
 from cxrflow.locations import is_remote
 from cxrflow.models.recipes.spec import Recipe
-from cxrflow.nets.backbone import backbone_path
+from cxrflow.nets.backbone import backbone_path, names_code
 
 _BUILTIN = Path(__file__).parent / "builtin"
 
@@ -51,6 +51,9 @@ def load_recipe(
         if (place := backbone_path(network["backbone"])) and not is_remote(place):
             beside = (path.parent / Path(place).expanduser()).absolute()
             network["backbone"] = network["backbone"].replace(place, str(beside), 1)
+    for part in (*fields["networks"].values(), *fields["members"].values()):
+        if names_code(part["step"] or ""):
+            part["step"] = str((path.parent / Path(part["step"]).expanduser()).absolute())
     for key, value in (overrides or {}).items():
         _override(fields, key.split("."), value, key)
     return _checked(fields, recipe)

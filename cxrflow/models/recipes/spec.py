@@ -1,12 +1,14 @@
 """The fields of a recipe. ``schemas/recipe.json`` is generated from this module."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, InstanceOf, PositiveFloat, PositiveInt, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from cxrflow.graph import builtin
 from cxrflow.graph.step import Step
+from cxrflow.graph.user.definition import UserStep
 from cxrflow.models.encoders import Codebook, Encoder, Logits
 from cxrflow.models.heads import AnyHead
 from cxrflow.models.parts import Fitted, Spec
@@ -17,7 +19,17 @@ from cxrflow.tasks.task import Task
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$")]
 
+GivenStep = str | SkipJsonSchema[InstanceOf[UserStep]]
+
 _VALIDATION_SIZE = 0.1
+_WITH_STEPS = ("networks", "members")
+
+
+def without_unused_steps(fields: Any) -> Any:
+    """The key ``step`` stays out of the manifests and fingerprints of models that have none."""
+    if not isinstance(fields, dict):
+        return fields
+    return {k: without_unused_steps(v) for k, v in fields.items() if (k, v) != ("step", None)}
 
 
 class NetworkSpec(Spec):
@@ -33,12 +45,16 @@ class NetworkSpec(Spec):
     """The entry of `schedules` to fine-tune with."""
     stem_kernel: PositiveInt | None = None
     """Put a learned stride-2 convolution with this kernel in front of a fine-tuned backbone."""
+    step: GivenStep | None = None
+    """FILE.py:NAME or the name of a step whose picture it takes, in place of the whole image."""
 
 
 class Member(Spec):
-    """Features of a network, an optional encoder, and a head that scores each class."""
+    """Features of a network or a step, an optional encoder, and a head that scores each class."""
 
-    network: str
+    network: str | None = None
+    step: GivenStep | None = None
+    """In place of a network: FILE.py:NAME, or the name of a step or an imported feature set."""
     features: Tap = Tap()
     encoder: Annotated[Codebook | Logits, Field(discriminator="kind")] | None = None
     head: AnyHead = Field(discriminator="kind")
@@ -47,6 +63,10 @@ class Member(Spec):
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
+        if (self.network is None) == (self.step is None):
+            raise ValueError("a member takes its features from either a network or a step")
+        if self.step is not None and (self.uses_output_layer or self.features != Tap()):
+            raise ValueError("a step's vectors take no features key, encoder or softmax head")
         if self.encoding.takes_map != (self.features.kind == "map"):
             raise ValueError('a codebook encoder and features of kind "map" need each other')
         if self.uses_output_layer and self.features.kind != "pooled":
@@ -64,7 +84,10 @@ class Member(Spec):
         return self.encoder or Encoder()
 
     def network_features(self, fitted: Fitted) -> Step:
-        return builtin.features(fitted.weights, self.features, fitted.size, fitted.shape)
+        if fitted.step is not None and self.network is None:
+            return fitted.step.vectors()
+        source = fitted.step.pictures(fitted.size) if fitted.step else None
+        return builtin.features(fitted.weights, self.features, fitted.size, fitted.shape, source)
 
     def vectors(self, fitted: Fitted, task: Task) -> Step:
         """What the head sees."""
@@ -78,7 +101,7 @@ class Recipe(Spec):
     task: TaskName | None = None
     """What it learns unless an option says otherwise. By default, the labels decide."""
     schedules: dict[Name, Schedule] = {}
-    networks: dict[Name, NetworkSpec] = Field(min_length=1)
+    networks: dict[Name, NetworkSpec] = {}
     members: dict[Name, Member] = Field(min_length=1)
     decision: Literal["balanced", "argmax"] = "balanced"
     """With `balanced` each class counts equally: SVM and linear heads weight the classes, and the
@@ -101,6 +124,8 @@ class Recipe(Spec):
             if network.schedule is not None and network.schedule not in self.schedules:
                 raise ValueError(f"networks.{name} needs a [schedules.{network.schedule}] table")
         for name, member in self.members.items():
+            if member.network is None:
+                continue
             if member.network not in self.networks:
                 raise ValueError(f"members.{name} needs a [networks.{member.network}] table")
             if member.uses_output_layer and self.networks[member.network].schedule is None:
@@ -113,6 +138,22 @@ class Recipe(Spec):
         if self.start_from is not None and not self.fine_tuned:
             raise ValueError("start_from needs a network with a schedule")
         return self
+
+    @property
+    def steps(self) -> dict[tuple[str, str], "UserStep | str"]:
+        """Each step that it names, by its table and key in the recipe."""
+        return {
+            (table, name): part.step
+            for table in _WITH_STEPS
+            for name, part in getattr(self, table).items()
+            if part.step is not None
+        }
+
+    def with_steps(self, steps: Mapping[tuple[str, str], "UserStep | str"]) -> Self:
+        tables = {table: dict(getattr(self, table)) for table in _WITH_STEPS}
+        for (table, name), step in steps.items():
+            tables[table][name] = tables[table][name].model_copy(update={"step": step})
+        return self.model_copy(update=tables)
 
     @property
     def fine_tuned(self) -> dict[str, Schedule]:

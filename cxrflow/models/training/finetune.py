@@ -13,6 +13,8 @@ from cxrflow.engine.contract import Engine, Slot
 from cxrflow.graph.builtin import pixels
 from cxrflow.graph.compute import RAY_WORTH_PASSES
 from cxrflow.graph.job import Job
+from cxrflow.graph.step import Step
+from cxrflow.graph.user.records import StepRecord
 from cxrflow.hardware import keep_freed_memory, usable_cores
 from cxrflow.hashing import fingerprint
 from cxrflow.nets.named_code import NAMED_CODE, NamedCode
@@ -50,12 +52,18 @@ class FineTuningRun:
     seed: int
     train: Labelled
     validation: Labelled
+    step: StepRecord | None = None
+    """What gives its pictures, in place of the whole images."""
     code: NamedCode = field(default_factory=lambda: NAMED_CODE)
     """It travels with the task, so that a worker can build a user's module."""
 
+    @property
+    def pictures(self) -> Step:
+        return self.step.pictures(self.size) if self.step else pixels(self.size)
+
     @cached_property
     def key(self) -> str:
-        network = self.base, pixels(self.size).name, self.stem_kernel, len(self.task.classes)
+        network = self.base, self.pictures.name, self.stem_kernel, len(self.task.classes)
         return fingerprint(network, asdict(self.schedule), self.seed, self.train, self.validation)
 
     @property
@@ -89,7 +97,7 @@ class FineTuningRun:
         from cxrflow.nets.training.loop import Examples, FineTuning
 
         def examples(ids: list[str], labels: list[Any]) -> Examples:
-            return Examples(pixels(self.size).rows(self.store, ids), np.array(labels))
+            return Examples(self.pictures.rows(self.store, ids), np.array(labels))
 
         keep_freed_memory()
         device, precision = self.execution.on(slot.gpu)

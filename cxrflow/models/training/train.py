@@ -28,9 +28,10 @@ from cxrflow.models.manifest import Manifest
 from cxrflow.models.model import Model, at_points, find_training
 from cxrflow.models.parts import Fitted
 from cxrflow.models.publishing import publish
+from cxrflow.models.steps import Binder
 from cxrflow.models.training.finetune import FineTuningRun, Labelled, fine_tune
 from cxrflow.models.training.fitting import FitOutcome, Fitting
-from cxrflow.models.training.resolved import Request, ResolvedRecipe
+from cxrflow.models.training.resolved import Request, ResolvedRecipe, bind_steps
 from cxrflow.options import SplitConfig
 from cxrflow.store.evaluations import save_test_predictions
 from cxrflow.tasks.metrics import mean_metrics
@@ -71,7 +72,8 @@ def preview(job: Job, request: Request, resolved: ResolvedRecipe, scan: Scan) ->
     capped = (
         protocol.max_per_class or protocol.where or len(cohort.left_out) > len(cohort.ids) // 10
     )
-    sizes = set() if capped else set(resolved.sizes.values()) - {KEPT_SIZE}
+    whole = {resolved.sizes[n] for n, net in resolved.recipe.networks.items() if net.step is None}
+    sizes = set() if capped else whole - {KEPT_SIZE}
     return [pixels(size) for size in sorted(sizes)]
 
 
@@ -80,6 +82,10 @@ def train(job: Job, dataset: str, request: Request, resolved: ResolvedRecipe) ->
     resolved, protocol = _for_task(images, resolved, request.protocol)
     share = resolved.recipe.validation_share
     split = make_split(store, dataset, images, protocol, share, resolved.inherited)
+    if resolved.recipe.steps:
+        binder = Binder(job, split.files_of(images.paths(), split.plan.fits))
+        resolved = bind_steps(binder, resolved)
+        compute_all(job, binder.files, binder.stored_steps([*resolved.steps.values()]), "Computing")
     key = fingerprint(
         dataset, resolved.settings(), split.name(), protocol.seed, PREPROCESSING_VERSION
     )
@@ -129,8 +135,8 @@ def _fit_model(
     recipe, fits = resolved.recipe, split.plan.fits
     trainings = [_trainings(job, resolved, split, fit, protocol.seed) for fit in fits]
     if recipe.fine_tuned:
-        sizes = [pixels(size) for size in resolved.sizes.values()]
-        compute_all(job, split.files_of(files, fits), sizes, "Decoding")
+        pictures = [resolved.pictures(network) for network in recipe.networks]
+        compute_all(job, split.files_of(files, fits), pictures, "Decoding")
         fine_tune(job, [training for of_fit in trainings for training in of_fit.values()])
 
     outcomes, records = [], []
@@ -197,6 +203,7 @@ def _trainings(
             base=resolved.bases[name],
             schedule=schedule,
             size=resolved.sizes[name],
+            step=resolved.steps.get(("networks", name)),
             stem_kernel=resolved.recipe.networks[name].stem_kernel,
             task=split.cohort.task,
             seed=seed,
@@ -213,11 +220,17 @@ def _networks(
     """Each member's network, fine-tuned or frozen."""
     networks = {}
     for name, member in resolved.recipe.members.items():
+        if member.network is None:
+            record = resolved.steps["members", name]
+            networks[name] = Fitted("", KEPT_SIZE, (record.row()["length"],), step=record)
+            continue
         network, size = member.network, resolved.sizes[member.network]
         weights = tuned[network].weights() if network in tuned else resolved.bases[network]
         assert weights is not None
         shape = feature_shape(job.store, weights, member.features, size)
-        networks[name] = Fitted(weights, size, shape)
+        networks[name] = Fitted(
+            weights, size, shape, step=resolved.steps.get(("networks", network))
+        )
     return networks
 
 

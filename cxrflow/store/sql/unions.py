@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from cxrflow.store import schemas, step_tables
+from cxrflow.store.catalogue import RESERVED, extracted_sets
 from cxrflow.store.directory import Store
 from cxrflow.store.tables.spec import TableSpec
 
@@ -45,6 +46,8 @@ def union_view(store: Store, name: str) -> UnionView | None:
     for view in (predictions, member_scores, codes):
         if name == view.__name__:
             return view(store)
+    if name.lower() not in RESERVED and not step_tables.STEP_TABLE.fullmatch(name):
+        name = extracted_sets(store).get(name, {}).get("table_name", name)
     is_features = name.startswith("features_") and step_tables.STEP_TABLE.fullmatch(name)
     table = store.stored_table(name) if is_features else None
     if table is None:

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Callable
+from functools import cached_property
 
 import duckdb
 
-from cxrflow.store import schemas
-from cxrflow.store.catalogue import feature_sets
+from cxrflow.store import schemas, step_tables
+from cxrflow.store.catalogue import feature_sets, named_tables, step_listing
 from cxrflow.store.directory import Store
 from cxrflow.store.runs import read_runs
 from cxrflow.store.sql import unions
@@ -25,7 +26,7 @@ def _text(value: str) -> str:
     return "'" + value.replace("'", "''") + "'"
 
 
-def _identifier(name: str) -> str:
+def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
@@ -51,6 +52,7 @@ class Views:
             "codes": lambda: self._union(unions.codes(store)),
             "curves": self._curves,
             "feature_sets": lambda: f"from {self._register('feature_sets', feature_sets(store))}",
+            "steps": lambda: f"from {self._register('steps', step_listing(store))}",
             "models": self._model_facts,
             "evaluations": self._evaluations,
             "runs": lambda: f"from {self._register('runs', read_runs(store))}",
@@ -64,19 +66,35 @@ class Views:
         elif (table := self._store.stored_table(name)) is not None:
             self._connection.execute(f"create temporary view {name} as {self._scan(table.spec)}")
 
+    @cached_property
+    def users(self) -> dict[str, str]:
+        """The table behind each feature set and step. None hides a built-in view."""
+        tables = named_tables(self._store)
+        return {name: table for name, table in tables.items() if name.lower() not in self.names}
+
+    def define_users(self, name: str) -> None:
+        """A step's view has its errors too, for the images that have no row."""
+        table = self._store.stored_table(stored := self.users[name])
+        rows = self._scan(table.spec if table else step_tables.step_table(stored))
+        if stored.startswith(step_tables.of_user("").name):
+            failed = self._scan(step_tables.errors_of(stored))
+            rows = f"""from {rows} union all by name
+                       select image_id, error from {failed} anti join {rows} using (image_id)"""
+        self._connection.execute(f"create or replace temporary view {identifier(name)} as {rows}")
+
     def _register(self, name: str, rows: object) -> str:
         # Raw tables go in a catalog of their own, so that `show tables` lists the views alone.
         self._connection.execute("use raw")
         self._connection.from_arrow(rows).create_view(name)
         self._connection.execute("use memory")
-        return f"raw.{_identifier(name)}"
+        return f"raw.{identifier(name)}"
 
     def _scan(self, spec: TableSpec, name: str | None = None) -> str:
         """A subquery for a stored table, with the columns of ``spec``: null where it lacks one."""
         dataset, empty = self._store.dataset(name or spec.name), spec.schema.empty_table()
         rows = empty if dataset is None else dataset
         columns = [
-            _identifier(column)
+            identifier(column)
             if column in rows.schema.names
             else f"null::{self._connection.from_arrow(empty.select([column])).types[0]} as {column}"
             for column in spec.schema.names
@@ -124,7 +142,7 @@ class Views:
                 name = f"table_{name}"
             taken.add(name.lower())
             pointer = "/" + header.replace("~", "~0").replace("/", "~1")
-            extra += f", json_extract_string(e.columns, {_text(pointer)}) as {_identifier(name)}"
+            extra += f", json_extract_string(e.columns, {_text(pointer)}) as {identifier(name)}"
         return f"""
             select dataset, image_id, array_to_string(findings, '|') as label, patient_id, path,
                 findings, part {extra}

@@ -14,7 +14,7 @@ Ids: TypeAlias = Sequence[str] | pa.Array | pa.ChunkedArray
 
 
 def to_column(array: Any, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
-    """One row for each item of ``array``. A NumPy item becomes raw bytes or a list of floats."""
+    """One row for each item of ``array``. A NumPy item becomes raw bytes or a list."""
     if isinstance(array, pa.Array | pa.ChunkedArray):
         return array.cast(kind)
     if not isinstance(array, np.ndarray) or array.ndim == 1:
@@ -22,7 +22,7 @@ def to_column(array: Any, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
     array = np.ascontiguousarray(array)
     if pa.types.is_fixed_size_binary(kind):
         return pa.Array.from_buffers(kind, len(array), [None, pa.py_buffer(array)])
-    values = pa.array(array.astype(np.float32, copy=False).ravel())
+    values = pa.array(array.astype(kind.value_type.to_pandas_dtype(), copy=False).ravel())
     return pa.FixedSizeListArray.from_arrays(values, array.shape[1]).cast(kind)
 
 
@@ -47,6 +47,8 @@ class ArrayColumn:
     dtype: str = "float32"
 
     def of(self, rows: pa.Table) -> np.ndarray:
+        if not self.shape:
+            return np.asarray(rows[self.name])
         return to_array(rows[self.name], self.shape, self.dtype)
 
 
@@ -73,6 +75,8 @@ class StoredRows:
                     f"No row is stored for image {missing} in {self._table.spec.name}. "
                     "Extract or score its file first."
                 )
+            if out.dtype.kind != "f" and found[self._column.name].null_count:
+                raise CxrflowError(f"The column {self._column.name} is null for some images.")
             out[start : start + step] = self._column.of(found)
         return out
 

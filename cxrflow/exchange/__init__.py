@@ -1,0 +1,1 @@
+"""Features made elsewhere coming in, and stored rows going out to PyTorch."""
