@@ -1,6 +1,7 @@
 """Users' steps in a store: what is computed, when, and what becomes of errors."""
 
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -170,3 +171,13 @@ def test_code_goes_to_workers_but_never_to_the_store(ws, greys, monkeypatch):
     with pytest.raises(cxrflow.CxrflowError, match=r"--code FILE\.py:counting"):
         Program(record.name, record.code, False).load(worker)
     assert ws.query("from counting")["vector"].to_pylist() == [[1] * 8]
+
+
+@pytest.mark.slow
+def test_the_command_computes_a_step_without_torch_or_ray(cli, greys, tmp_path):
+    (tmp_path / "mine.py").write_text(STEPS)
+    done = cli("compute", "mine.py:bright", greys(10, 90), env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert "Step bright: 2 computed, 0 cached" in done.stdout
+    assert not re.search(r"\| +(torch|ray)$", done.stderr, re.MULTILINE)
+    np.savez(tmp_path / "v.npz", path=["10.png"], vector=[[1.0, 2.0]])
+    assert "1 vector of length 2 imported" in cli("import-features", "theirs", "v.npz").stdout

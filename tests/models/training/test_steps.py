@@ -74,3 +74,43 @@ def test_a_network_takes_a_crop_to_the_lungs(ws, phantoms, tiny, tmp_path, monke
     sql = "select confidence from predictions join files using (image_id) where path = ?"
     here, there = (w.query(sql, [str(file)])[0][0].as_py() for w in (ws, other))
     assert here == pytest.approx(there, abs=1e-3)
+
+
+def test_a_network_is_fine_tuned_on_a_steps_picture(ws, phantoms, tmp_path):
+    @cxrflow.step(size=64)
+    def top(pixels):
+        return pixels[:, :32]
+
+    overrides = {"networks.cnn.backbone": "resnet18.a1_in1k", "networks.cnn.size": 32}
+    overrides |= {"networks.cnn.step": top, "schedules.sgd.phases.0.epochs": 1}
+    with pytest.raises(cxrflow.CxrflowError, match="top gives no picture"):
+        ws.run(phantoms, recipe="transfer", set=overrides, **FEW)
+
+    @cxrflow.step(size=64)
+    def top(pixels):
+        return {"pixels": pixels[:, :32]}
+
+    overrides["networks.cnn.step"] = top
+    model = ws.train("phantoms", recipe="transfer", set=overrides, **FEW).model
+    file = min(phantoms.rglob("*.png"))
+    pixels = np.array(Image.open(file))
+    pixels[160:] = 0
+    Image.fromarray(pixels).save(tmp_path / "half.png")
+    whole, half = ws.model(model).predict([file, tmp_path / "half.png"])["confidence"].to_pylist()
+    assert whole == pytest.approx(half, abs=1e-5)
+    assert ws.explain(file, model=model, out=tmp_path / "why.png").peak is None
+
+
+def test_a_step_takes_features_that_were_extracted_at_a_size_for_a_cohort(ws, phantoms):
+    name, where = "resnet18.a1_in1k-32px", "path like '%/normal/%'"
+    done = ws.extract(phantoms, backbone="resnet18.a1_in1k", size=32, where=where)
+    assert done.computed == len(list((phantoms / "normal").iterdir()))
+
+    @cxrflow.step(inputs=name)
+    def largest(vectors):
+        return vectors.max(axis=1)
+
+    assert ws.compute(largest, where=where).computed == done.computed
+    rows = ws.query(f'from largest join "{name}" using (image_id)').to_pydict()
+    assert rows["largest"] == [max(vector) for vector in rows["vector"]]
+    assert len(rows["largest"]) == len(ws.table(name)) == done.computed
