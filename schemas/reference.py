@@ -138,7 +138,7 @@ def sections() -> Iterator[str]:
 
     yield "## Results"
     found: dict[type, None] = {}
-    for name, verb in vars(cxrflow.Workspace).items():
+    for name, verb in (pair for base in cxrflow.Workspace.__bases__ for pair in vars(base).items()):
         if inspect.isfunction(verb) and not name.startswith("_") and name != "model":
             results(returned(verb), found)
     for result in found:

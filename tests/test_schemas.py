@@ -17,6 +17,6 @@ def test_published_schemas_and_the_python_reference_are_current():
 
 def test_builtin_recipes_fit_the_published_schema():
     schema = json.loads((SCHEMAS / "recipe.json").read_text())
-    assert len(builtin_recipes()) == 5
+    assert len(builtin_recipes()) == 6
     for path in builtin_recipes().values():
         jsonschema.validate(tomllib.loads(path.read_text()), schema)

@@ -111,6 +111,8 @@ def explain(model: Model, image: Location, label: str | None, out: Location) -> 
         notes.append("this image is unlike its training images")
     if not shown:
         notes.append("with no training image stored, the heat map may mislead")
+    if not all(fitted.sees_image for fitted in manifest.fitted.values()):
+        notes.append("the heat map leaves out the members that take a step")
     others = [manifest.classes[at] for at in np.flatnonzero(called) if at != number]
     if others and not task.exclusive:
         notes.append(f"other findings called: {', '.join(others)}")
