@@ -139,7 +139,7 @@ def test_a_corrected_table_marks_old_models_and_recomputes_no_feature(ws, folder
     def run(fix):
         lines = [f"{file.name},{fix.get(file, file.parent.name)}" for file in files]
         table.write_text("\n".join(["file,label", *lines]))
-        return ws.run(folder, labels=table, set=tiny, audit=False)
+        return ws.run(folder, labels=table, set=tiny, task="multiclass", audit=False)
 
     run({})
     features = ws.store.dataset(ws.query("select table_name from feature_sets")[0][0].as_py())

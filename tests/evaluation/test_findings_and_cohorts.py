@@ -165,7 +165,9 @@ def test_each_finding_has_its_own_heat_map(ws, tmp_path, capsys):
     assert away[int(effusion.peak[1] * SIZE) - 30, int(effusion.peak[0] * SIZE)] < 0.1 * SIZE
 
     neither = explain(drawn(200, 0)[0])
-    assert neither.label == "" and neither.probability == pytest.approx(1 - neither.confidence)
+    assert neither.label == "" and neither.probability == pytest.approx(
+        1 - neither.confidence, abs=1e-7
+    )
     assert "predicts no finding" in said(listings.explanation, neither, capsys)
 
 

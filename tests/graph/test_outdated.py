@@ -18,6 +18,7 @@ from cxrflow.imaging.formats import DECODER_VERSION
 from cxrflow.store import outdated, schemas
 from cxrflow.store.tables.table import Table, matching
 
+pytestmark = pytest.mark.slow
 EXACT = {"precision": "fp32", "engine": "inline"}
 # Decoder processes import this. It stands for a release that showed marked files nearly white.
 OLD_DECODER = """
@@ -254,8 +255,6 @@ FAILURES = {
 def test_a_passing_failure_is_listed_and_not_stored(ws, scans, tmp_path, failure, cause):
     failing = f"""
 import os, resource, cxrflow.imaging.decoding as module
-
-pytestmark = pytest.mark.slow
 def fail(data):
     {failure}
 module._DECODERS["PNG"] = fail

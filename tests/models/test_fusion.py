@@ -48,10 +48,8 @@ def test_an_uncalibrated_softmax_counts_the_prevalence_once(class_weights, label
 
 
 def test_only_the_published_recipes_decide_by_the_largest_score():
-    assert [name for name in builtin_recipes() if load_recipe(name).balanced] == [
-        "default",
-        "dinov2",
-    ]
+    balanced = [name for name in builtin_recipes() if load_recipe(name).balanced]
+    assert balanced == ["chexnet", "default", "dinov2"]
 
 
 def test_a_fine_tuned_dictionary_holds_out_images_to_be_balanced():

@@ -15,7 +15,6 @@ from cxrflow.graph.user.definition import Size
 from cxrflow.graph.user.outputs import Outputs
 from cxrflow.graph.user.running import Program, Reader, load_rows
 from cxrflow.hashing import fingerprint
-from cxrflow.imaging.resizing import resize
 from cxrflow.nets.specs import Tap
 from cxrflow.store import catalogue, step_tables
 from cxrflow.store.directory import Store
@@ -153,4 +152,6 @@ def _load_imported(name: str, outputs: Outputs, worker: Worker) -> Compute:
 
 
 def _load_resized(size: int, worker: Worker) -> Compute:
+    from cxrflow.imaging.resizing import resize
+
     return lambda ids, inputs: {"pixels": np.stack([resize(p, size) for p in inputs[0]])}
