@@ -25,7 +25,9 @@ def type_name(annotation: Any) -> str:
     """An annotation as source code writes it, without module paths."""
     text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
     text = re.sub(r"ForwardRef\('(\w+)'\)|(?<=list\[)'(\w+)'", r"\1\2", text)
-    text = re.sub(r"(?<![\w.])(?!numpy|pyarrow)(\w+\.)+", "", text)
+    text = re.sub(r"(?<![\w.])(?!numpy|pyarrow|np\.|pa\.)(\w+\.)+", "", text)
+    for short, full in (("Location", "str | PathLike"), ("pa", "pyarrow"), ("np", "numpy")):
+        text = re.sub(rf"\b{short}\b", full, text)
     return text.replace("pyarrow.lib.", "pyarrow.").replace("PathLike[str]", "PathLike")
 
 

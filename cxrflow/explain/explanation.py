@@ -9,10 +9,11 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
+from cxrflow.data.sources.lookup import stored_paths
 from cxrflow.data.spelling import fold
 from cxrflow.data.splits.seen import SavedFit
 from cxrflow.errors import CxrflowError
-from cxrflow.explain.handle import ImageHandle, stored_paths
+from cxrflow.explain.handle import ImageHandle
 from cxrflow.explain.heat import heat_maps, peak
 from cxrflow.graph.step import Step
 from cxrflow.imaging.drawing import Picture, Tile, explanation_sheet

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from cxrflow.data.sources.lookup import stored_paths
 from cxrflow.errors import CxrflowError
-from cxrflow.explain.handle import ImageHandle, stored_paths
+from cxrflow.explain.handle import ImageHandle
 from cxrflow.graph.step import Step
 from cxrflow.graph.user.records import named_record
 from cxrflow.locations import Location

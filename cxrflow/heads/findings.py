@@ -83,13 +83,19 @@ def best_ranking(path: Iterable[np.ndarray], targets: np.ndarray) -> tuple[int, 
     return best, seen[best]
 
 
+def roc_auc(positive: np.ndarray, negative: np.ndarray) -> float:
+    """The share of pairs of these scores that are in order, with a tie counting half."""
+    positive, negative = np.sort(positive), np.sort(negative)
+    below = np.searchsorted(negative, positive) + np.searchsorted(negative, positive, "right")
+    return float(below.mean() / (2 * len(negative)))
+
+
 def mean_auc(scores: np.ndarray, targets: np.ndarray) -> float:
     """The findings' mean ROC AUC. That of a handful of rows is mostly noise, so it counts less."""
     areas, weights = [], []
     for finding in np.flatnonzero(varies(targets)):
-        positive, negative = (np.sort(scores[targets[:, finding] == v, finding]) for v in (1, 0))
-        below = np.searchsorted(negative, positive) + np.searchsorted(negative, positive, "right")
+        positive, negative = (scores[targets[:, finding] == v, finding] for v in (1, 0))
         fewer = min(len(positive), len(negative))
-        areas.append(below.mean() / (2 * len(negative)))
+        areas.append(roc_auc(positive, negative))
         weights.append(fewer / (fewer + _HALF_WEIGHT_ROWS))
     return float(np.average(areas, weights=weights)) if areas else 0.5

@@ -25,7 +25,7 @@ _INDEX = ".json"
 _PARTS = pa.schema({"image_id": pa.string(), "part": pa.string()})
 
 
-class _Version(BaseModel):
+class _Version(BaseModel, defer_build=True):
     format: int
 
 

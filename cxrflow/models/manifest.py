@@ -24,7 +24,7 @@ _LATER_OPTIONS = ("task", "findings", "uncertain", "blank", "where")
 
 
 class Manifest(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
     recipe: Recipe
     classes: tuple[str, ...]

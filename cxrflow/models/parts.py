@@ -13,7 +13,11 @@ from cxrflow.tasks.task import Task
 
 class Spec(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+        extra="forbid",
+        frozen=True,
+        defer_build=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
     )
 
     def settings(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cxrflow.heads.findings import UNKNOWN, varies
+from cxrflow.heads.findings import UNKNOWN, roc_auc, varies
 from cxrflow.tasks.metrics import Metrics, mean_defined, multi_label_metrics
 from cxrflow.tasks.operating_point import OperatingPoint
 from cxrflow.tasks.task import Labels, Task
@@ -146,11 +146,9 @@ class MultiLabel(Task):
         self, truth: np.ndarray, predicted: np.ndarray, probabilities: np.ndarray
     ) -> Metrics:
         """``accuracy`` is the share of images whose known findings are all right."""
-        from sklearn.metrics import roc_auc_score
-
         positive, known = self.positives(truth), self.known(truth)
         areas = [
-            roc_auc_score(positive[known[:, at], at], probabilities[known[:, at], at])
+            roc_auc(*(probabilities[truth[:, at] == value, at] for value in (1, 0)))
             for at in np.flatnonzero(varies(truth))
         ]
         metrics = multi_label_metrics(positive, self.positives(predicted), known, self.classes)

@@ -7,15 +7,15 @@ code indexes and stores them, and asks the task for all else.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cxrflow.heads.findings import roc_auc
 from cxrflow.tasks import operating_point
-from cxrflow.tasks.metrics import Metrics, classification_metrics
+from cxrflow.tasks.metrics import Metrics, classification_metrics, mean_defined
 from cxrflow.tasks.operating_point import OperatingPoint
 
 if TYPE_CHECKING:
@@ -211,11 +211,10 @@ class MultiClass(Task):
     def metrics(
         self, truth: np.ndarray, predicted: np.ndarray, probabilities: np.ndarray
     ) -> Metrics:
-        from sklearn.metrics import roc_auc_score
-
-        present = np.unique(truth)
         areas = [
-            roc_auc_score(truth == c, probabilities[:, c]) for c in present if len(present) > 1
+            roc_auc(probabilities[truth == c, c], probabilities[truth != c, c])
+            for c in np.unique(truth)
+            if (truth != c).any()
         ]
-        roc_auc = fmean(areas) if areas else None
-        return classification_metrics(truth, predicted, self.classes) | {"roc_auc": roc_auc}
+        metrics = classification_metrics(truth, predicted, self.classes)
+        return metrics | {"roc_auc": mean_defined(areas)}

@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 from cxrflow.data.datasets import read_dataset
 from cxrflow.data.images import ImageSet, last_of_each
+from cxrflow.data.sources.lookup import resolve_image, unknown_image
 from cxrflow.data.splits.cohort import usable_findings, usable_labels
-from cxrflow.explain.handle import resolve_image, unknown_image
 from cxrflow.imaging.formats import PREPROCESSING_VERSION
 from cxrflow.models.model import Model, stored_models
 from cxrflow.store import models

@@ -7,9 +7,9 @@ import pyarrow as pa
 from cxrflow import locations
 from cxrflow.data.datasets import require_dataset
 from cxrflow.data.patients import well_known_patient
+from cxrflow.data.sources.lookup import resolve_image
 from cxrflow.data.splits.seen import copies_of
 from cxrflow.errors import CxrflowError
-from cxrflow.explain.handle import resolve_image
 from cxrflow.store import models
 from cxrflow.store.datasets import read_headers
 from cxrflow.store.directory import Store

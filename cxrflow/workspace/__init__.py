@@ -1,4 +1,7 @@
-"""The Python API: every verb of the CLI, on one store."""
+"""The Python API: every verb of the CLI, on one store.
+
+Each verb imports what it needs, since loading all the packages takes longer than a query does.
+"""
 
 from cxrflow.workspace.jobs import Jobs
 from cxrflow.workspace.reads import Reads

@@ -9,8 +9,6 @@ from cxrflow.graph.stage import WorkerCache
 from cxrflow.graph.step import Step
 from cxrflow.imaging.formats import PREPROCESSING_VERSION
 from cxrflow.locations import Location
-from cxrflow.models import extract, steps
-from cxrflow.models.model import stored_models
 from cxrflow.options import (
     Execution,
     given_for,
@@ -18,7 +16,6 @@ from cxrflow.options import (
 from cxrflow.progress import Progress
 from cxrflow.store.directory import Store
 from cxrflow.store.runs import recorded
-from cxrflow.upkeep.forget import finish_erasure
 
 
 class Base:
@@ -41,6 +38,8 @@ class Base:
     def _job(
         self, command: str, options: Mapping[str, Any], given: Mapping[str, Any]
     ) -> AbstractContextManager[Job]:
+        from cxrflow.models import steps
+
         arguments = {k: v for k, v in {**given, **options}.items() if v is not None}
         steps.load_code(options.get("code") or ())
         self._finish_erasure()
@@ -53,12 +52,17 @@ class Base:
         return running(self.store, execution, *shared, command, given, exclusive)
 
     def _steps_in_use(self) -> list[list[Step]]:
+        from cxrflow.models import extract
+        from cxrflow.models.model import stored_models
+
         models = [model.manifest for model in stored_models(self.store)]
         scoring = [m.stored_steps() for m in models if m.preprocessing == PREPROCESSING_VERSION]
         return scoring + [[step] for step in extract.extracted_steps(self.store).values()]
 
     def _finish_erasure(self) -> None:
         """No job may use images that an interrupted ``forget`` has yet to erase."""
+        from cxrflow.upkeep.forget import finish_erasure
+
         if self.store.exists() and self.store.erasure.pending() is not None:
             with recorded(self.store, "forget", {}, exclusive=True) as run:
                 run["error"] = None

@@ -1,33 +1,16 @@
 """The verbs that compute and store."""
 
+from __future__ import annotations
+
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cxrflow.data import ingest
-from cxrflow.data.datasets import require_dataset
-from cxrflow.data.ingest import IngestResult
-from cxrflow.data.sources.files import Source
 from cxrflow.errors import CxrflowError
-from cxrflow.evaluation.evaluate import evaluate
-from cxrflow.evaluation.records import Evaluation, TrainResult
-from cxrflow.exchange import importing
-from cxrflow.exchange.importing import Imported
 from cxrflow.graph.job import Job
-from cxrflow.graph.user.definition import UserStep
 from cxrflow.locations import Location, is_file, write_bytes
-from cxrflow.models import extract, score, steps
-from cxrflow.models.extract import ExtractResult
-from cxrflow.models.model import find_model
-from cxrflow.models.publishing import ThresholdResult, set_threshold
-from cxrflow.models.score import ScoreResult
-from cxrflow.models.steps import ComputeResult
-from cxrflow.models.training import train
-from cxrflow.models.training.resolved import Request, bind
-from cxrflow.models.training.train import Trained
-from cxrflow.nets.backbone import Backbone
 from cxrflow.options import (
     AUDIT,
     EXECUTION,
@@ -47,6 +30,17 @@ from cxrflow.workspace.base import Base
 
 if TYPE_CHECKING:
     from cxrflow.commands.submit import Submitted
+    from cxrflow.data.ingest import IngestResult
+    from cxrflow.data.sources.files import Source
+    from cxrflow.evaluation.records import Evaluation, TrainResult
+    from cxrflow.exchange.importing import Imported
+    from cxrflow.graph.user.definition import UserStep
+    from cxrflow.models.extract import ExtractResult
+    from cxrflow.models.publishing import ThresholdResult
+    from cxrflow.models.score import ScoreResult
+    from cxrflow.models.steps import ComputeResult
+    from cxrflow.models.training.train import Trained
+    from cxrflow.nets.backbone import Backbone
 
 
 class Jobs(Base):
@@ -67,6 +61,11 @@ class Jobs(Base):
     @accepts(TRAINING, AUDIT, LABELS, EXECUTION)
     def run(self, source: Location, *, dataset: str | None = None, **options: Any) -> TrainResult:
         """``ingest`` and ``train`` in one job."""
+        from cxrflow.data import ingest
+        from cxrflow.data.sources.files import Source
+        from cxrflow.models.training import train
+        from cxrflow.models.training.resolved import Request, bind
+
         request = Request.checked(options)
         found, labels = Source.find(source), label_options_of(options)
         given = {"source": found.path, "recipe": request.recipe_name, "dataset": dataset}
@@ -82,6 +81,9 @@ class Jobs(Base):
         self, source: Location, *, dataset: str | None = None, **options: Any
     ) -> IngestResult:
         """Register the images and labels of a folder or file as a dataset."""
+        from cxrflow.data import ingest
+        from cxrflow.data.sources.files import Source
+
         found, labels = Source.find(source), label_options_of(options)
         with self._job("ingest", options, {"source": found.path, "dataset": dataset}) as job:
             scan = ingest.scan(job, found, dataset, labels, options.get("reset_labels", False))
@@ -99,6 +101,8 @@ class Jobs(Base):
         **options: Any,
     ) -> ExtractResult:
         """Store each backbone's pooled features for a source, or for an ingested dataset."""
+        from cxrflow.models import extract
+
         images = self._images(source, dataset)
         backbones: list[Any] = listed(backbone)
         names = [getattr(given, "name", given) for given in backbones]
@@ -117,6 +121,8 @@ class Jobs(Base):
         **options: Any,
     ) -> ComputeResult:
         """Run a step, or ``FILE.py:NAME``, on a source, a dataset, or else every stored image."""
+        from cxrflow.models import steps
+
         chosen, images = steps.given_step(step), None
         if source is None and dataset is None:
             self.store.require()
@@ -128,6 +134,8 @@ class Jobs(Base):
 
     def import_features(self, name: str, file: Any, *, column: str | None = None) -> Imported:
         """Add vectors by ``image_id`` or ``path``, from Parquet, .npz, a table or a dict."""
+        from cxrflow.exchange import importing
+
         check_name(name)
         self.store.require()
         with self._job("import-features", {}, {"name": name, "column": column}) as job:
@@ -136,6 +144,10 @@ class Jobs(Base):
     @accepts(TRAINING, AUDIT, EXECUTION)
     def train(self, dataset: str, **options: Any) -> TrainResult:
         """Fit and test a recipe on a dataset, then predict all of its images."""
+        from cxrflow.data.datasets import require_dataset
+        from cxrflow.models.training import train
+        from cxrflow.models.training.resolved import Request, bind
+
         request = Request.checked(options)
         require_dataset(self.store, dataset)
         with self._job(
@@ -149,6 +161,10 @@ class Jobs(Base):
         self, source: Location, *, model: str, out: Location | None = None, **options: Any
     ) -> ScoreResult:
         """Predict what is new in a source; ``out`` (.csv, .parquet) gets a row for every file."""
+        from cxrflow.data.sources.files import Source
+        from cxrflow.models import score
+        from cxrflow.models.model import find_model
+
         stored, path = find_model(self.store, model), output_path(out)
         found, per = Source.find(source), reporting_of(options).per
         with self._job("score", options, {"source": found.path, "model": model, "out": out}) as job:
@@ -162,6 +178,9 @@ class Jobs(Base):
 
         Several models are compared on the images that none has seen, and give a list.
         """
+        from cxrflow.evaluation.evaluate import evaluate
+        from cxrflow.models.model import find_model
+
         models = [find_model(self.store, name) for name in (model, *others)]
         with self._job("evaluate", options, {"model": [model, *others], "dataset": dataset}) as job:
             results = evaluate(job, models, dataset, reporting_of(options))
@@ -178,6 +197,9 @@ class Jobs(Base):
         **options: Any,
     ) -> ThresholdResult:
         """Set a model name's operating point to a target sensitivity, or ``clear`` it."""
+        from cxrflow.models.model import find_model
+        from cxrflow.models.publishing import set_threshold
+
         if {label is None, sensitivity is None} != {clear}:
             raise CxrflowError("Give both --class and --sensitivity, or else --clear alone.")
         stored = find_model(self.store, model)
@@ -192,7 +214,7 @@ class Jobs(Base):
         job_file: Location | None = None,
         arguments: Sequence[str] = (),
         wait: bool = True,
-    ) -> "Submitted":
+    ) -> Submitted:
         """Run a job file, or a command's arguments, on a Ray cluster against this store."""
         from cxrflow.commands.submit import submit
 
@@ -206,6 +228,9 @@ class Jobs(Base):
         )
 
     def _images(self, source: Location | None, dataset: str | None) -> Source | str:
+        from cxrflow.data.datasets import require_dataset
+        from cxrflow.data.sources.files import Source
+
         if source is not None and dataset is None:
             return Source.find(source)
         if dataset is None or source is not None:
@@ -214,6 +239,10 @@ class Jobs(Base):
         return dataset
 
     def _tested(self, job: Job, trained: Trained, options: Mapping[str, Any]) -> TrainResult:
+        from cxrflow.evaluation.evaluate import evaluate
+        from cxrflow.evaluation.records import TrainResult
+        from cxrflow.models.model import find_model
+
         model = find_model(self.store, trained.model)
         [found] = evaluate(job, [model], None, Reporting(audit=reporting_of(options).audit))
         return TrainResult(

@@ -1,27 +1,31 @@
 """The verbs that check, tidy, erase and move."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from cxrflow.locations import Location, absolute, local_copy
-from cxrflow.models import bundle
-from cxrflow.models.bundle import Moved
-from cxrflow.models.model import find_model
 from cxrflow.options import (
     Execution,
     listed,
 )
 from cxrflow.store.models import check_model_name
-from cxrflow.upkeep import cleanup
-from cxrflow.upkeep.cleanup import Cleaned
-from cxrflow.upkeep.forget import Erasure, Whom, finish_erasure, forget, plan_erasure
-from cxrflow.upkeep.repair import repair as repair_store
-from cxrflow.upkeep.verify import Verdict, verify
 from cxrflow.workspace.base import Base
+
+if TYPE_CHECKING:
+    from cxrflow.models.bundle import Moved
+    from cxrflow.upkeep.cleanup import Cleaned
+    from cxrflow.upkeep.forget import Erasure
+    from cxrflow.upkeep.verify import Verdict
 
 
 class Upkeep(Base):
     def verify(self, *, repair: bool = False) -> Verdict:
         """Read the whole store for damage. ``repair`` drops what is damaged and can be rebuilt."""
+        from cxrflow.upkeep.repair import repair as repair_store
+        from cxrflow.upkeep.verify import verify
+
         if not repair:
             return verify(self.store)
         self.store.require()
@@ -30,6 +34,10 @@ class Upkeep(Base):
 
     def compact(self, *, purge: bool = False) -> Cleaned:
         """Merge small files and refresh indexes. ``purge`` frees all old versions at once."""
+        from cxrflow.upkeep import cleanup
+        from cxrflow.upkeep.cleanup import Cleaned
+        from cxrflow.upkeep.forget import finish_erasure
+
         with self._upkeep("compact", {"purge": purge}, exclusive=purge):
             before = self.store.size()
             if not purge or finish_erasure(self.store) is None:
@@ -46,6 +54,10 @@ class Upkeep(Base):
         unused: bool = False,
     ) -> Cleaned:
         """Delete model versions, features, steps, cached pixels, or all that nothing uses."""
+        from cxrflow.upkeep import cleanup
+        from cxrflow.upkeep.cleanup import Cleaned
+        from cxrflow.upkeep.forget import finish_erasure
+
         given = {"model": model, "features": features, "pixels": pixels, "unused": unused}
         with self._upkeep("remove", given | {"step": step}, exclusive=True):
             names: list[str] = listed(features)
@@ -64,6 +76,8 @@ class Upkeep(Base):
         yes: bool = False,
     ) -> Erasure:
         """Erase images or a patient for good. Without ``yes``, only say what would go."""
+        from cxrflow.upkeep.forget import Whom, forget, plan_erasure
+
         whom = Whom([str(image) for image in images], patient, dataset, issuer)
         if not yes:
             return plan_erasure(self.store, whom)
@@ -74,10 +88,16 @@ class Upkeep(Base):
 
     def export(self, model: str, file: Location) -> Moved:
         """Write a model as one file, with no path or patient id in it."""
+        from cxrflow.models import bundle
+        from cxrflow.models.model import find_model
+
         return bundle.export_model(find_model(self.store, model), file)
 
     def import_(self, file: Location, *, name: str | None = None) -> Moved:
         """Add an exported model to this store."""
+        from cxrflow.models import bundle
+        from cxrflow.models.bundle import Moved
+
         if name is not None:
             check_model_name(name)
         with local_copy(absolute(file)) as path:

@@ -27,7 +27,7 @@ _Hex = Annotated[str, Field(pattern=r"^[0-9a-f]+$")]  # A bundle's text must not
 
 
 class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
 class Pooled(_Record):
