@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from cxrflow.data.images import Values, positions, ranks
 from cxrflow.data.sources.files import Source, identify
+from cxrflow.data.splits.given import PARTS
 from cxrflow.data.units import as_ingested, pooled, unit_names
 from cxrflow.graph.job import Job
 from cxrflow.models.extract import Counts, compute_files
@@ -16,7 +17,7 @@ from cxrflow.options import Unit
 from cxrflow.tabular import write_table
 
 PREDICTED = ["label", "confidence", "probabilities", "unfamiliar"]
-_PARTS = pa.array(["train", "validation", "test", "new"])
+_PARTS = pa.array([*PARTS, "new"])
 """A unit is in the first of these that any of its images is in."""
 
 

@@ -23,14 +23,14 @@ _OTHERWISE = "or leave --layout out (`cxrflow layouts` lists what each needs)"
 
 
 @dataclass(frozen=True)
-class Fit:
+class LayoutFit:
     """A layout, with the given tables that stand for each of its own."""
 
     layout: Layout
     tables: dict[str, list[TextTable]]
 
     @classmethod
-    def of(cls, layout: Layout, given: Sequence[TextTable]) -> "Fit":
+    def of(cls, layout: Layout, given: Sequence[TextTable]) -> "LayoutFit":
         tables: dict[str, list[TextTable]] = {name: [] for name in layout.tables}
         for table in given:
             fitting = [name for name, own in layout.tables.items() if not _misfit(own, table)]
@@ -138,17 +138,17 @@ class Fit:
         return pa.concat_tables([*parts, blank.empty_table()], promote_options="default")
 
 
-def fit_to_tables(given: Sequence[TextTable]) -> Fit | None:
+def fit_to_tables(given: Sequence[TextTable]) -> LayoutFit | None:
     """The built-in layout that reads the most of these tables, if any has those that it needs."""
-    fits = [Fit.of(layout, given) for layout in builtin_layouts().values()]
+    fits = [LayoutFit.of(layout, given) for layout in builtin_layouts().values()]
     whole = [fit for fit in fits if fit.used and not fit.missing]
     return max(whole, key=lambda fit: len(fit.used), default=None)
 
 
-def fit_to_files(relative: pa.Array) -> Fit | None:
+def fit_to_files(relative: pa.Array) -> LayoutFit | None:
     """The built-in layout that needs no table, and that nearly all of these files are named by."""
     sample = relative[:: max(1, len(relative) // 1000)]
-    alone = (Fit.of(layout, []) for layout in builtin_layouts().values() if layout.files)
+    alone = (LayoutFit.of(layout, []) for layout in builtin_layouts().values() if layout.files)
     return next(
         (f for f in alone if not f.missing and _share(f.layout, sample) >= _MOST_FILES), None
     )

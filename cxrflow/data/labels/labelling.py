@@ -13,7 +13,7 @@ from cxrflow.data.images import SEPARATOR, ImageSet, counts, mapped
 from cxrflow.data.labels import columns
 from cxrflow.data.labels.classes import checked_classes
 from cxrflow.data.labels.columns import Named
-from cxrflow.data.labels.fitting import Fit, fit_to_files, fit_to_tables
+from cxrflow.data.labels.fitting import LayoutFit, fit_to_files, fit_to_tables
 from cxrflow.data.labels.folders import read_folders
 from cxrflow.data.labels.keys import Keys
 from cxrflow.data.labels.merging import Matched, Merger
@@ -98,10 +98,10 @@ class Labeller:
             if not names:
                 raise CxrflowError(f"{path} is empty. --{part}-list needs one file name a line.")
 
-    def _fitted(self, given: list[TextTable]) -> Fit | None:
+    def _fitted(self, given: list[TextTable]) -> LayoutFit | None:
         layout = self._options.layout
         if layout and layout != "none":
-            fit = Fit.of(load_layout(layout), given)
+            fit = LayoutFit.of(load_layout(layout), given)
             fit.check(given)
             return fit
         for role, name in vars(self._named).items():
@@ -176,7 +176,7 @@ class Labeller:
         fileless = pa.chunked_array(map(_rows_without_file, matched), pa.string()).combine_chunks()
         return Labelling(labelled, fileless, rowless, others, layout)
 
-    def _with_layout(self, relative: pa.Array) -> tuple[Fit | None, list[LabelTable]]:
+    def _with_layout(self, relative: pa.Array) -> tuple[LayoutFit | None, list[LabelTable]]:
         fit = self._fit
         if not (fit or self._tables or self._class_given or self._options.layout is not None):
             fit = fit_to_files(relative)

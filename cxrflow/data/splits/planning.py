@@ -79,12 +79,12 @@ def plan_splits(
     draw = _draw(cohort, protocol, given, saved, tickets)
 
     within = np.ones(len(cohort.ids), bool) if within is None else within
+    strata, members = cohort.strata, cohort.task.memberships(cohort.targets)
     fits, used = [], np.zeros(len(cohort.ids), bool)
     for fit in _fits(protocol, given, draw.sides, within):
         _check_fit(fit, cohort, draw.groups, given, within)
-        fit = _cap(fit, cohort.strata, tickets, protocol)
+        fit = _cap(fit, strata, tickets, protocol)
         if needs_validation and not len(fit.validation):
-            members = cohort.task.memberships(cohort.targets)
             fit = _carve(fit, members, draw.groups, tickets, needs_validation, protocol.seed)
         fits.append(fit)
         used[np.concatenate([fit.train, fit.validation, fit.test])] = True

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cxrflow.store import schemas
+from cxrflow.store.datasets import forgotten_ids
 from cxrflow.store.directory import Store
 from cxrflow.store.evaluations import drop_evaluations
 from cxrflow.store.splits import mark_for_retraining
@@ -23,7 +24,7 @@ def ids_in(store: Store, spec: TableSpec, where: pc.Expression | None = None) ->
 
 
 def forgotten(store: Store) -> set[str]:
-    return ids_in(store, schemas.FORGOTTEN)
+    return set(forgotten_ids(store).to_pylist())
 
 
 def mark_forgotten(store: Store, ids: list[str]) -> None:
